@@ -1,0 +1,72 @@
+"""What is measured, against what, and the targets. A new row is one entry in ROWS."""
+
+from dataclasses import dataclass
+
+FIRST_READ_SHARE = 0.7  # of the idle server's speed
+SECOND_READ_SHARE = 0.9  # of a plain file's speed
+MOUNT_SHARE = 0.01  # of the converter's time
+
+
+@dataclass(frozen=True)
+class Peer:
+    label: str
+    dtype: str  # of what it writes
+    arguments: str  # for Python, split at spaces; {checkpoint} and {out} are filled in
+    options: tuple[str, ...] = ("",)  # each is tried once, and the fastest that works is kept
+    function_only: bool = False  # take the seconds that it prints, which leave its imports out
+    speedup: float = 10  # the target
+    package: str = ""  # a requirement to install beside the inputs, without its dependencies
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    dtype: str  # what ckptfs serves when it is not told
+    peers: tuple[Peer, ...] = ()
+    mount_dtypes: tuple[str, ...] = ()
+    trainer: str = ""  # the kind of large_checkpoint.py that makes the input, if not the row's name
+    options: str = ""  # for ckptfs; {checkpoint} is filled in
+    memory_mib: int = 128
+
+
+def own_script(name: str) -> str:
+    return f"-m benchmark.peers {name} {{checkpoint}} {{out}}"
+
+
+ZERO_TO_FP32 = Peer(
+    "zero_to_fp32.py",
+    "fp32",
+    "{checkpoint}/zero_to_fp32.py {checkpoint} {out}",
+    options=("", "--safe_serialization", "--safe_serialization --max_shard_size=500MB"),
+)
+ZERO_FUNCTION = Peer("zero_to_fp32's function", "bf16", own_script("zero_function"), function_only=True, speedup=2)
+MERGE_WEIGHTS = Peer(
+    "accelerate merge-weights",
+    "fp32",
+    "-m accelerate.commands.accelerate_cli merge-weights {checkpoint}/pytorch_model_fsdp_0 {out}",
+    options=("", "--unsafe_serialization"),
+)
+MERGE_FUNCTION = Peer("merge-weights' function", "bf16", own_script("dcp_function"), function_only=True, speedup=2)
+DCP_TO_TORCH = Peer(
+    "dcp_to_torch_save", "fp32", "-m torch.distributed.checkpoint.format_utils dcp_to_torch {checkpoint} {out}/model.pt"
+)
+PRETRAINED = Peer("from_pretrained, save_pretrained", "bf16", own_script("pretrained"))
+
+ROWS = [
+    Row("zero3", "bf16", (ZERO_TO_FP32, ZERO_FUNCTION), mount_dtypes=("bf16",)),
+    Row("fsdp2", "fp32", (MERGE_WEIGHTS, MERGE_FUNCTION), mount_dtypes=("fp32", "bf16")),
+    Row("zero2", "bf16", (ZERO_TO_FP32,)),
+    # zero_to_fp32.py fails on these four.
+    Row("ds-moe", "bf16"),
+    Row("ds-pipeline", "bf16"),
+    Row("ds-autotp", "bf16"),
+    Row("ds-universal", "bf16"),
+    Row("fsdp1-local", "fp32"),
+    Row("fsdp1-full", "fp32", (Peer("torch.load, save_file", "fp32", own_script("torch_load")),)),
+    Row("dcp-fsdp-tp", "fp32", (DCP_TO_TORCH,)),
+    Row("dcp-zstd", "fp32", (DCP_TO_TORCH,)),
+    Row("dcp-hf-writer", "bf16", (Peer("consolidate_safetensors_files", "bf16", own_script("consolidate")),)),
+    Row("verl", "fp32", (Peer("verl.model_merger", "bf16", own_script("verl_merger"), package="verl==0.9.1"),)),
+    Row("hf-bin", "bf16", (PRETRAINED,)),
+    Row("hf-safetensors", "bf16", (PRETRAINED,)),
+]

@@ -19,7 +19,6 @@ def cut(layers: str, partition_type: str, **options: Any) -> dict[str, Any]:
 QWEN = small_decoder("qwen2", intermediate_size=10)
 UNEVEN = small_decoder("qwen2", hidden_size=6, num_attention_heads=3, num_key_value_heads=3)
 PHI = small_decoder("phi3", intermediate_size=10, num_attention_heads=4, original_max_position_embeddings=32)
-# Phi-3 splits its fused attention by the whole model's head count, so each rank's copy is told its own.
 FUSED_MLP = [cut("gate_up_proj", "column", shape=[2, -1], partition_dim=0), cut("down_proj", "row")]
 FUSED_ATTENTION = [cut("qkv_proj", "column", shape=[[8, 4, 4], -1], partition_dim=0), cut("o_proj", "row")]
 VOCABULARY_CUT = [

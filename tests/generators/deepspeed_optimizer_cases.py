@@ -46,6 +46,7 @@ def train_swapped(case: Case) -> Answer:
 def train_mics(case: Case) -> Answer:
     import deepspeed
 
+    deepspeed.comm.has_coalescing_manager = deepspeed.comm.has_all_reduce_coalesced = lambda: False  # gloo lacks them
     with deepspeed.zero.MiCS_Init(config_dict_or_path=engine_config(case), dtype=DTYPES[case.dtype]):
         model = case.model()
     groups = [

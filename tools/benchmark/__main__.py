@@ -2,7 +2,8 @@
 
 Sources are cached and outputs go to tmpfs. Times are medians, and a ratio with an x is our speed over
 theirs. Every export and mount is checked against digests from the live model. The exit status is 1
-if a row failed or its bytes were wrong; a missed target only shows in the table.
+if a row failed or its bytes were wrong; a missed target only shows in the table. An export's peak
+memory never reads lower than this program's own, about 20 MiB.
 """
 
 import argparse

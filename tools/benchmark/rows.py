@@ -37,7 +37,7 @@ ZERO_TO_FP32 = Peer(
     "zero_to_fp32.py",
     "fp32",
     "{checkpoint}/zero_to_fp32.py {checkpoint} {out}",
-    options=("", "--safe_serialization", "--safe_serialization --max_shard_size=500MB"),
+    options=("", "--safe_serialization", "--max_shard_size=500MB"),
 )
 ZERO_FUNCTION = Peer("zero_to_fp32's function", "bf16", own_script("zero_function"), function_only=True, speedup=2)
 MERGE_WEIGHTS = Peer(

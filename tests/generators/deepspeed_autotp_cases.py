@@ -1,9 +1,11 @@
 """Write the cases of DeepSpeed's AutoTP. Run it as deepspeed_cases.py."""
 
+import copy
 from functools import partial
 from typing import Any
 
 from deepspeed_cases import Case, main, small_decoder, train_tensor_parallel, train_universal
+from torch import nn
 
 
 def autotp(*specs: dict[str, Any]) -> dict[str, Any]:
@@ -16,9 +18,20 @@ def cut(layers: str, partition_type: str, **options: Any) -> dict[str, Any]:
     return {"patterns": [rf".*({layers})\.weight$"], "partition_type": partition_type} | options
 
 
+def phi_for_two_ranks() -> nn.Module:
+    """Phi-3 splits its fused projection by head counts, which AutoTP does not halve for it."""
+    model = small_decoder("phi3", intermediate_size=10, num_attention_heads=4, original_max_position_embeddings=32)()
+
+    def halve_heads(attention: nn.Module, _: Any) -> None:
+        attention.config = copy.copy(model.config)
+        attention.config.num_attention_heads, attention.num_key_value_heads = 2, 1
+
+    model.model.layers[0].self_attn.register_forward_pre_hook(halve_heads)
+    return model
+
+
 QWEN = small_decoder("qwen2", intermediate_size=10)
 UNEVEN = small_decoder("qwen2", hidden_size=6, num_attention_heads=3, num_key_value_heads=3)
-PHI = small_decoder("phi3", intermediate_size=10, num_attention_heads=4, original_max_position_embeddings=32)
 FUSED_MLP = [cut("gate_up_proj", "column", shape=[2, -1], partition_dim=0), cut("down_proj", "row")]
 FUSED_ATTENTION = [cut("qkv_proj", "column", shape=[[8, 4, 4], -1], partition_dim=0), cut("o_proj", "row")]
 VOCABULARY_CUT = [
@@ -31,7 +44,7 @@ autotp_case = partial(Case, train=train_tensor_parallel, config=autotp())
 # fmt: off
 CASES = [
     autotp_case("ds-autotp-w2-fused", "Fused qkv_proj, in unequal parts, and gate_up_proj: each part is cut alone.",
-                2, 2, "bf16", PHI, config=autotp(*FUSED_ATTENTION, *FUSED_MLP)),
+                2, 2, "bf16", phi_for_two_ranks, config=autotp(*FUSED_ATTENTION, *FUSED_MLP)),
     autotp_case("ds-autotp-w2-vocabulary", "The output layer's 67 rows are cut unevenly between two ranks.",
                 2, 2, "bf16", QWEN, config=autotp(*VOCABULARY_CUT)),
     autotp_case("ds-autotp-w2-uneven-heads", "Three heads and an odd MLP over two ranks, under stage 1.",

@@ -109,7 +109,14 @@ def restore_mixtral(trained: Tensors) -> Tensors:
 
 EXPERTS = partial(small_expert_model, (4, 4), ep_size=EXPERT_RANKS, use_rts=False)
 MIXTRAL = small_decoder("mixtral", intermediate_size=5, num_local_experts=4, num_experts_per_tok=2)
-AUTO_EP = {"enabled": True, "autoep_size": EXPERT_RANKS, "preset_model": "mixtral", "use_grouped_mm": False}
+AUTO_EP = {
+    "expert_parallel": {
+        "enabled": True,
+        "autoep_size": EXPERT_RANKS,
+        "preset_model": "mixtral",
+        "use_grouped_mm": False,
+    }
+}
 
 # fmt: off
 CASES = [
@@ -125,9 +132,9 @@ CASES = [
     Case("ds-moe-w4-ep2-v0.5", "The first MoE layout: one file holds an expert of every layer.",
          2, 4, "fp16", first_expert_model, partial(train_experts, make_groups=first_expert_groups), version="0.5.3"),
     Case("ds-autoep-w4-ep2-zero2", "AutoEP under stage 2: Mixtral's experts are trained as stacked w1, w2 and w3.",
-         2, 4, "bf16", MIXTRAL, train_auto_experts, config={"expert_parallel": AUTO_EP}, restore_layers=restore_mixtral),
+         2, 4, "bf16", MIXTRAL, train_auto_experts, config=AUTO_EP, restore_layers=restore_mixtral),
     Case("ds-autoep-w4-ep2-zero3", "AutoEP under stage 3: no expert files, and experts cut over fewer ranks.",
-         3, 4, "bf16", MIXTRAL, train_auto_experts, config={"expert_parallel": AUTO_EP}, restore_layers=restore_mixtral),
+         3, 4, "bf16", MIXTRAL, train_auto_experts, config=AUTO_EP, restore_layers=restore_mixtral),
 ]
 # fmt: on
 

@@ -96,8 +96,8 @@ CASES = [
          refused="Both ranks copied their masters to the same names in offloaded_tensors/, so one rank's are lost."),
     Case("zero3-w1-bf16-nvme-offload-v0.17", "A single rank's swap files, directly in offloaded_tensors/.",
          3, 1, "bf16", SMALL, train_swapped, zero=NVME, config=AIO, version="0.17.5"),
-    Case("zero3-w4-bf16-mics", "MiCS with shard groups of two: only the first group writes optimizer files.",
-         3, 4, "bf16", SMALL, train_mics, zero={"mics_shard_size": 2}),
+    Case("zero3-w4-bf16-mics-v0.17", "MiCS with shard groups of two: only the first group writes optimizer files.",
+         3, 4, "bf16", SMALL, train_mics, zero={"mics_shard_size": 2}, version="0.17.5"),
     Case("zero3-w4-bf16-hpz", "ZeRO++'s secondary partitions of two ranks leave no trace in the layout.",
          3, 4, "bf16", SMALL, zero={"zero_hpz_partition_size": 2}),
 ]

@@ -47,9 +47,10 @@ def test_mount_generates_what_the_live_model_did(run_folder, mount, strategy, op
     prompt = tokenizer(finetune.PROMPT, return_tensors="pt").input_ids
     assert torch.equal(prompt, live["prompt"])
 
+    model.to(model.dtype)  # DeepSpeed also casts the rotary frequencies, a buffer that is never saved
     served = finetune.continue_greedily(model, prompt)
     assert torch.equal(served["logits"], live["logits"])
     assert tokenizer.decode(served["tokens"][0]) == tokenizer.decode(live["tokens"][0])
 
-    base = AutoModelForCausalLM.from_pretrained(finetune.MODEL, dtype=model.dtype)
+    base = AutoModelForCausalLM.from_pretrained(finetune.MODEL, dtype=model.dtype).to(model.dtype)
     assert not torch.equal(finetune.continue_greedily(base, prompt)["tokens"], live["tokens"])

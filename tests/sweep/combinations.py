@@ -50,6 +50,7 @@ class Combination:
     zero: dict[str, Any] = field(default_factory=dict)
     fp32_accumulation: bool = False
     fused_adam: bool = False
+    aligned: bool = False  # parameter_alignment, where the release has it
     # FSDP only
     replicas: int = 1
     compute_dtype: str = ""
@@ -85,6 +86,7 @@ def draw_deepspeed(common: Combination, dice: random.Random) -> Combination:
         optimizer_holds_frozen=stage == 3 and dice.random() < 0.5,
         fp32_accumulation=stage > 0 and common.dtype == "bf16" and dice.random() < 0.5,
         fused_adam=stage == 0 and dice.random() < 0.5,
+        aligned=stage in (1, 2) and dice.random() < 0.4,
     )
 
 

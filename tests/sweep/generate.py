@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import fsdp_runs
 import outcome
@@ -17,6 +18,10 @@ from deepspeed_cases import CHECKPOINT, run_forked
 LOG = "training.log"
 
 
+def runner(combination: Combination) -> ModuleType:
+    return zero_runs if combination.is_deepspeed else fsdp_runs
+
+
 def run_rank(combination: Combination, folder: Path, store: Path, rank: int) -> None:
     os.chdir(folder)
     with open(LOG, "a") as log:
@@ -26,7 +31,7 @@ def run_rank(combination: Combination, folder: Path, store: Path, rank: int) -> 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # required, but never dialled
     dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=combination.ranks)
-    trained = (zero_runs if combination.is_deepspeed else fsdp_runs).train(combination)
+    trained = runner(combination).train(combination)
     dist.barrier()
     if rank == 0:
         outcome.write(combination, trained)
@@ -42,7 +47,7 @@ def generate_one(combination: Combination, folder: Path) -> bool:
 
 def generate(combinations: Iterable[Combination], out: Path) -> bool:
     """Writes the cases that `out` lacks. A case is whole once it has its case.json."""
-    pending = [fsdp_runs.supported(one) for one in combinations if not (out / one.name / "case.json").exists()]
+    pending = [runner(one).supported(one) for one in combinations if not (out / one.name / "case.json").exists()]
     if any(combination.fused_adam for combination in pending):
         zero_runs.compile_fused_adam()
     failures = 0

@@ -1,5 +1,6 @@
 """One rank of a DeepSpeed combination."""
 
+from dataclasses import replace
 from typing import Any
 
 import architectures
@@ -9,12 +10,19 @@ import torch
 import torch.distributed as dist
 from combinations import Combination
 from deepspeed.ops.adam import FusedAdam
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from deepspeed_cases import CHECKPOINT, DTYPES, LEARNING_RATE, MOMENTS, STEPS, Answer, batch
 from deepspeed_compat import count_steps_in_integers, release
 from outcome import Outcome
 from torch import nn
 
 IS_OLD = release(deepspeed.__version__) < (0, 16)
+
+
+def supported(combination: Combination) -> Combination:
+    """Takes out what the installed release cannot do, so that the case records what ran."""
+    can_align = "parameter_alignment" in DeepSpeedZeroConfig.model_fields
+    return combination if can_align else replace(combination, aligned=False)
 
 
 def allow_cpu() -> None:
@@ -44,7 +52,7 @@ def engine_config(combination: Combination) -> dict[str, Any]:
         ranks=combination.ranks,
         dtype=combination.dtype,
         model=nn.Module,
-        zero=combination.zero,
+        zero=combination.zero | ({"parameter_alignment": True} if combination.aligned else {}),
         config=config,
     )
     return deepspeed_cases.engine_config(case)

@@ -42,6 +42,8 @@ def run_generate(args: argparse.Namespace) -> bool:
 def run_compare(args: argparse.Namespace) -> bool:
     from compare import compare
 
+    if not args.ckptfs.is_file():
+        raise SystemExit(f"{args.ckptfs} does not exist: build it first")
     folders = [path.parent for root in args.folders for path in sorted(root.glob(f"{args.match}/checkpoint"))]
     return compare(args.ckptfs.resolve(), folders, args.checks.split(","))
 

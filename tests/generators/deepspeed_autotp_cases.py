@@ -4,7 +4,7 @@ import copy
 from functools import partial
 from typing import Any
 
-from deepspeed_cases import Case, main, small_decoder, train_tensor_parallel, train_universal
+from deepspeed_cases import Answer, Case, main, small_decoder, train_tensor_parallel, train_universal
 from torch import nn
 
 
@@ -28,6 +28,14 @@ def phi_for_two_ranks() -> nn.Module:
 
     model.model.layers[0].self_attn.register_forward_pre_hook(halve_heads)
     return model
+
+
+def train_naming_device(case: Case) -> Answer:
+    """Old releases take the local rank for a device, which only CUDA allows."""
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().current_device = lambda: "cpu"
+    return train_tensor_parallel(case)
 
 
 QWEN = small_decoder("qwen2", intermediate_size=10)
@@ -54,7 +62,7 @@ CASES = [
     autotp_case("ds-autotp-w4-zero3", "AutoTP under stage 3: each tensor rank's slices are cut again.",
                 3, 4, "bf16", QWEN),
     autotp_case("ds-autotp-w2-no-info-v0.17", "AutoTP from before universal_checkpoint_info.",
-                1, 2, "bf16", QWEN, version="0.17.5",
+                1, 2, "bf16", QWEN, train=train_naming_device, version="0.17.5",
                 refused="No file says along which dimension each parameter was cut."),
     autotp_case("ds-universal-from-autotp", "What ds_to_universal made of two tensor ranks: whole tensors.",
                 1, 2, "bf16", small_decoder("llama", intermediate_size=10, tie_word_embeddings=True),

@@ -3,6 +3,10 @@
 The offload cases compile DeepSpeed's CPU Adam, and the NVMe one also needs libaio's headers.
 """
 
+from types import SimpleNamespace
+from typing import Any
+
+import torch.distributed as dist
 from deepspeed_cases import (
     DTYPES,
     LEARNING_RATE,
@@ -20,6 +24,7 @@ from deepspeed_cases import (
     start_engine,
     take_steps,
 )
+from torch import Tensor
 
 
 def train_offloaded(case: Case) -> Answer:
@@ -43,10 +48,32 @@ def train_swapped(case: Case) -> Answer:
     return train_offloaded(case)
 
 
+def train_swapped_unpinned(case: Case) -> Answer:
+    """Before 0.18 the swapper knows its own buffers by their being pinned, which needs a GPU."""
+    from deepspeed.accelerator import get_accelerator
+
+    pinned: dict[int, Tensor] = {}
+
+    def pin_memory(tensor: Tensor, align_bytes: int = 1) -> Tensor:
+        pinned[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    get_accelerator().pin_memory = pin_memory
+    get_accelerator().is_pinned = lambda tensor: tensor.untyped_storage().data_ptr() in pinned
+    return train_swapped(case)
+
+
 def train_mics(case: Case) -> Answer:
     import deepspeed
 
-    deepspeed.comm.has_coalescing_manager = deepspeed.comm.has_all_reduce_coalesced = lambda: False  # gloo lacks them
+    def gather_one_by_one(wholes: list[Tensor], pieces: list[Tensor], group: Any, async_op: bool) -> Any:
+        for whole, piece in zip(wholes, pieces, strict=True):
+            dist.all_gather_into_tensor(whole, piece, group)
+        return SimpleNamespace(wait=lambda: None)
+
+    # gloo cannot coalesce collectives.
+    deepspeed.comm.all_gather_coalesced = gather_one_by_one
+    deepspeed.comm.has_all_reduce_coalesced = lambda: False
     with deepspeed.zero.MiCS_Init(config_dict_or_path=engine_config(case), dtype=DTYPES[case.dtype]):
         model = case.model()
     groups = [
@@ -92,12 +119,14 @@ CASES = [
          "Large sub-groups lie in offloaded_tensors/ and small ones in the pickle (the threshold is lowered).",
          3, 2, "bf16", SMALL, train_swapped, zero=NVME, config=AIO),
     Case("zero3-w2-bf16-nvme-offload-v0.17", "NVMe offload from before each rank had its own folder.",
-         3, 2, "bf16", SMALL, train_swapped, zero=NVME, config=AIO, version="0.17.5",
+         3, 2, "bf16", SMALL, train_swapped_unpinned, zero=NVME, config=AIO, version="0.17.5",
          refused="Both ranks copied their masters to the same names in offloaded_tensors/, so one rank's are lost."),
     Case("zero3-w1-bf16-nvme-offload-v0.17", "A single rank's swap files, directly in offloaded_tensors/.",
-         3, 1, "bf16", SMALL, train_swapped, zero=NVME, config=AIO, version="0.17.5"),
+         3, 1, "bf16", SMALL, train_swapped_unpinned, zero=NVME, config=AIO, version="0.17.5"),
     Case("zero3-w4-bf16-mics-v0.17", "MiCS with shard groups of two: only the first group writes optimizer files.",
          3, 4, "bf16", SMALL, train_mics, zero={"mics_shard_size": 2}, version="0.17.5"),
+    Case("zero3-w4-bf16-mics", "MiCS with shard groups of two: only the first group writes optimizer files.",
+         3, 4, "bf16", SMALL, train_mics, zero={"mics_shard_size": 2}),
     Case("zero3-w4-bf16-hpz", "ZeRO++'s secondary partitions of two ranks leave no trace in the layout.",
          3, 4, "bf16", SMALL, zero={"zero_hpz_partition_size": 2}),
 ]

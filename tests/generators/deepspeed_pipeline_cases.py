@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from deepspeed_cases import VOCABULARY, Block, Case, main, token_loss, train_pipeline
+from deepspeed_cases import VOCABULARY, Answer, Block, Case, main, map_answer, token_loss, train_pipeline
 from torch import Tensor, nn
 
 WIDTH = 7
@@ -33,6 +33,11 @@ def small_pipeline() -> nn.Module:
     return PipelineModule(layers, num_stages=2, loss_fn=token_loss, partition_method="uniform", seed_layers=True)
 
 
+def train_without_names(case: Case) -> Answer:
+    """The answer calls the tied layer by its number, as its file does."""
+    return map_answer(train_pipeline(case), lambda name, tensor: (name.replace("tied_modules.embed", "0"), tensor))
+
+
 pipeline_case = partial(Case, model=small_pipeline, train=train_pipeline, frozen=("2.", "4.up"))
 
 # fmt: off
@@ -41,8 +46,8 @@ CASES = [
                   "Stage 0 in bf16 writes optimizer files but no param_shapes; one layer is frozen, two have buffers.",
                   0, 4, "bf16"),
     pipeline_case("ds-pipeline-w2-pp2-zero0-fp32",
-                  "No masters and no named state, so nothing records the name under which the tied layer was trained.",
-                  0, 2, "fp32", records_groups=False),
+                  "Nothing records the name under which the tied layer was trained, so it goes by its number.",
+                  0, 2, "fp32", train=train_without_names, records_groups=False),
     pipeline_case("ds-pipeline-w2-pp2-zero1-frozen", "Stage 1 with a frozen layer, a half-frozen one, and buffers.",
                   1, 2, "fp16"),
 ]

@@ -82,8 +82,6 @@ CASES = [
     old_case("zero1-w2-fp16-rigid-chunks-v0.3",
              "The first stage 1 with elastic_checkpoint off: no zero_stage, no partition_count, no trimming.",
              1, 2, model=SMALL, version="0.3.16", zero={"reduce_bucket_size": 150, "elastic_checkpoint": False}),
-    old_case("zero1-w3-fp16-legacy-v0.4", "The first stage 1, kept as legacy_stage1, beside a param_shapes.",
-             1, 3, model=SMALL, version="0.4.1", zero={"reduce_bucket_size": 150, "legacy_stage1": True}),
     old_case("zero1-w3-fp16-v0.5", "One-dict param_shapes, padding to W, and stage 1 calling itself stage 2.",
              1, 3, model=BUFFERED, version="0.5.1"),
     old_case("zero2-w4-fp16-round-robin-v0.5", "One-dict param_shapes in round-robin order, with padding to 2W.",

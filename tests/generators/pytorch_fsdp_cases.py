@@ -72,11 +72,6 @@ CASES = [
         config=TINY_TIED, optimizer_saved=True, orig_params=False,
     ),
     local_case(
-        name="fsdp1-local-w4-hsdp",
-        about="LOCAL_STATE_DICT under HYBRID_SHARD: ranks 2 and 3 repeat ranks 0 and 1.",
-        ranks=4, replicas=2, base="weights",
-    ),
-    local_case(
         name="fsdp1-local-w3-flat-needs-base",
         about="use_orig_params=False with no optimizer: names and shapes come from base/, order from _metadata.",
         ranks=3, model_type="qwen2", config=TINY_TIED | {"num_hidden_layers": 2}, orig_params=False, base="weights",

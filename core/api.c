@@ -1,0 +1,239 @@
+/* The public interface, over a model or a run of them. */
+#include "ckptfs.h"
+
+#include "base/text.h"
+#include "container/json.h"
+#include "export/export.h"
+#include "io/path.h"
+#include "model/run_view.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct ckptfs {
+    struct ckptfs_options options;
+    struct model model;
+    struct run_view run;
+    _Atomic bool is_interrupted;
+};
+
+struct ckptfs_reader {
+    const struct node *file;
+    struct read_ahead ahead;
+};
+
+static const struct node *inner(const struct ckptfs_node *node)
+{
+    return (const struct node *)node;
+}
+
+static const struct ckptfs_node *outer(const struct node *node)
+{
+    return (const struct ckptfs_node *)node;
+}
+
+static bool publish(const struct error *error, struct ckptfs_error *published)
+{
+    static const char *const usual_hints[ERROR_USAGE + 1] = {
+        [ERROR_INCOMPLETE] = "If it is still being saved or copied, try again when that ends. If not, copy "
+                             "it again from where it was saved.",
+        [ERROR_CORRUPT] = "Copy the checkpoint again from where it was saved, or use another one.",
+        [ERROR_UNSUPPORTED] = "ckptfs-formats(7) lists what can be read, and what cannot.",
+    };
+    const char *hint = *error->hint || !usual_hints[error->kind] ? error->hint : usual_hints[error->kind];
+    published->status = error->kind == ERROR_INCOMPLETE ? CKPTFS_INCOMPLETE
+                        : error->kind == ERROR_USAGE    ? CKPTFS_USAGE
+                                                        : CKPTFS_FAILED;
+    snprintf(published->message, sizeof published->message, "%s", error->message);
+    snprintf(published->hint, sizeof published->hint, "%s", hint);
+    text_make_printable(published->message);
+    for (char *line = published->hint, *end; line; line = end ? end + 1 : NULL) {
+        if ((end = strchr(line, '\n')))
+            *end = '\0';
+        text_make_printable(line);
+        if (end)
+            *end = '\n';
+    }
+    return false;
+}
+
+static void *allocate(size_t size, struct ckptfs_error *published)
+{
+    void *memory = calloc(1, size);
+    if (!memory)
+        *published = (struct ckptfs_error){ CKPTFS_FAILED, "out of memory", "" };
+    return memory;
+}
+
+const char *ckptfs_version(void)
+{
+    return CKPTFS_VERSION;
+}
+
+const char *ckptfs_kernels(void)
+{
+    return cpu_backend.instruction_set();
+}
+
+void ckptfs_make_printable(char *text)
+{
+    text_make_printable(text);
+}
+
+struct ckptfs *ckptfs_open(const char *source, const struct ckptfs_options *options,
+                           struct ckptfs_error *published)
+{
+    struct error error = { 0 };
+    struct ckptfs *checkpoint = allocate(sizeof *checkpoint, published);
+    if (!checkpoint)
+        return NULL;
+    checkpoint->options = *options;
+    if (model_open(&checkpoint->model, source, &checkpoint->options, &error) &&
+        (checkpoint->model.root || run_view_open(&checkpoint->run, &checkpoint->model, &error)))
+        return checkpoint;
+    publish(&error, published);
+    ckptfs_close(checkpoint);
+    return NULL;
+}
+
+void ckptfs_close(struct ckptfs *checkpoint)
+{
+    if (!checkpoint)
+        return;
+    run_view_close(&checkpoint->run);
+    model_close(&checkpoint->model);
+    free(checkpoint);
+}
+
+char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struct ckptfs_error *published)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct error error = { 0 };
+    CLEANUP(json_free) cJSON *info = model_describe(&checkpoint->model, lists_tensors, &error);
+    const char *text = info ? json_print(info, true, &scratch, &error) : NULL;
+    if (!text) {
+        publish(&error, published);
+        return NULL;
+    }
+    char *copy = allocate(strlen(text) + 1, published);
+    return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
+}
+
+unsigned ckptfs_threads(const struct ckptfs *checkpoint)
+{
+    return checkpoint->model.engine.threads;
+}
+
+bool ckptfs_reads_below(const struct ckptfs *checkpoint, const char *folder)
+{
+    const struct folder *run = checkpoint->run.run ? checkpoint->model.location.run : NULL;
+    for (const struct file *file = checkpoint->model.files.files; file; file = file->next)
+        if (path_is_within(file->path, folder))
+            return true;
+    return run && path_is_within(run->path, folder);
+}
+
+const struct ckptfs_node *ckptfs_root(const struct ckptfs *checkpoint)
+{
+    return outer(checkpoint->model.root);
+}
+
+const struct ckptfs_node *ckptfs_enter(struct ckptfs *checkpoint, const struct ckptfs_node *folder,
+                                       struct ckptfs_error *published)
+{
+    struct error error = { 0 };
+    const struct node *entered = run_view_enter(&checkpoint->run, inner(folder), &error);
+    if (!entered)
+        publish(&error, published);
+    return outer(entered);
+}
+
+const struct ckptfs_node *ckptfs_lookup(const struct ckptfs_node *folder, const char *name)
+{
+    return outer(node_find(inner(folder), name));
+}
+
+const struct ckptfs_node *ckptfs_entry(const struct ckptfs_node *folder, size_t index)
+{
+    /* A hidden entry is added last, so leaving it out moves no other. */
+    const struct node *child =
+        index < inner(folder)->children.count ? inner(folder)->children.items[index] : NULL;
+    return child && !child->is_hidden ? outer(child) : NULL;
+}
+
+const char *ckptfs_name(const struct ckptfs_node *node)
+{
+    return inner(node)->name;
+}
+
+const char *ckptfs_link_target(const struct ckptfs_node *link)
+{
+    return inner(link)->target;
+}
+
+void ckptfs_stat(const struct ckptfs_node *public_node, struct stat *status)
+{
+    enum { PREFERRED_READ_BYTES = 1 << 20 };
+    const struct node *node = inner(public_node);
+    const struct model *model = node->owner;
+    const mode_t modes[] = { [NODE_FOLDER] = S_IFDIR | model->readable | model->readable >> 2,
+                             [NODE_FILE] = S_IFREG | model->readable,
+                             [NODE_LINK] = S_IFLNK | 0777 };
+    uint64_t size = node->target ? strlen(node->target) : node->size;
+    *status = (struct stat){ .st_ino = node->number,
+                             .st_mode = modes[node->kind],
+                             .st_nlink = 1,
+                             .st_uid = geteuid(),
+                             .st_gid = getegid(),
+                             .st_size = (off_t)size,
+                             .st_blksize = PREFERRED_READ_BYTES,
+                             .st_blocks = (blkcnt_t)divide_up(size, 512),
+                             .st_atim = model->modified,
+                             .st_mtim = model->modified,
+                             .st_ctim = model->modified };
+}
+
+struct ckptfs_reader *ckptfs_reader_open(const struct ckptfs_node *file, struct ckptfs_error *published)
+{
+    struct ckptfs_reader *reader = allocate(sizeof *reader, published);
+    if (reader)
+        reader->file = inner(file);
+    return reader;
+}
+
+void ckptfs_reader_close(struct ckptfs_reader *reader)
+{
+    free(reader);
+}
+
+bool ckptfs_read(struct ckptfs_reader *reader, uint64_t offset, size_t *size, void *out,
+                 struct ckptfs_error *published)
+{
+    struct error error = { 0 };
+    const struct node *file = reader->file;
+    const struct model *model = file->owner;
+    *size = offset < file->size ? min_u64(*size, file->size - offset) : 0;
+    return engine_read(&model->engine, file, offset, *size, out, &reader->ahead, &error) ||
+           publish(&error, published);
+}
+
+bool ckptfs_export(struct ckptfs *checkpoint, const char *folder, struct ckptfs_error *published)
+{
+    struct error error = { 0 };
+    const struct model *model = &checkpoint->model;
+    if (checkpoint->run.run)
+        return error_set(&error, ERROR_USAGE, "a run that is served lazily cannot be exported") ||
+               publish(&error, published);
+    /* A lone file's folder is just where the user keeps it. */
+    struct export_job job = { &model->engine, model->root,
+                              model->location.is_file ? NULL : model->location.trail.items[0]->path,
+                              model->readable, &checkpoint->is_interrupted };
+    return export_folder(&job, folder, &error) || publish(&error, published);
+}
+
+void ckptfs_interrupt(struct ckptfs *checkpoint)
+{
+    checkpoint->is_interrupted = true;
+}

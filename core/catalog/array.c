@@ -1,0 +1,207 @@
+#include "catalog/array.h"
+
+/* The engine recurses with a buffer on the stack at each level. */
+enum { MAX_DEPTH = 24 };
+
+static struct array *new_array(enum array_kind kind, enum dtype dtype, const struct shape *shape,
+                               unsigned depth, struct arena *arena, struct error *error)
+{
+    struct array array = {
+        .kind = kind, .dtype = dtype, .depth = depth, .count = shape_count(shape), .shape = *shape
+    };
+    if (array.count > MAX_ELEMENTS)
+        return error_null(error, ERROR_CORRUPT, "has the impossible shape %s", shape_text(shape).text);
+    if (depth > MAX_DEPTH)
+        return error_null(error, ERROR_UNSUPPORTED, "is cut up more than %d times over", MAX_DEPTH);
+    return arena_copy(arena, &array, sizeof array, error);
+}
+
+const struct array *array_memory(const void *bytes, size_t size, struct arena *arena, struct error *error)
+{
+    struct array *array = bytes ? new_array(ARRAY_MEMORY, DTYPE_U8, SHAPE(size), 0, arena, error) : NULL;
+    if (array)
+        array->memory = bytes;
+    return array;
+}
+
+static const struct array *new_stored(struct blob *blob, enum dtype dtype, const struct shape *shape,
+                                      uint64_t offset, struct arena *arena, struct error *error)
+{
+    struct array *array = blob ? new_array(ARRAY_STORED, dtype, shape, 0, arena, error) : NULL;
+    if (array) {
+        array->stored.blob = blob;
+        array->stored.offset = offset;
+    }
+    return array;
+}
+
+const struct array *array_blob(const struct blob *blob, enum dtype dtype, struct arena *arena,
+                               struct error *error)
+{
+    struct blob *copy = arena_copy(arena, blob, sizeof *blob, error);
+    return new_stored(copy, dtype, SHAPE(blob->size / dtype_size(dtype)), 0, arena, error);
+}
+
+static const struct array *new_map(enum array_kind kind, const struct array *source, enum dtype dtype,
+                                   uint64_t flipped_bits, struct arena *arena, struct error *error)
+{
+    struct array *array = new_array(kind, dtype, &source->shape, source->depth + 1, arena, error);
+    if (array) {
+        array->map.source = source;
+        array->map.flipped_bits = flipped_bits;
+    }
+    return array;
+}
+
+const struct array *array_stored(const struct stored_tensor *tensor, struct arena *arena, struct error *error)
+{
+    const struct array *storage = array_blob(&tensor->blob, tensor->dtype, arena, error);
+    const struct array *array =
+        array_view(storage, &tensor->shape, &tensor->strides, tensor->offset, arena, error);
+    return array && tensor->flipped_bits
+               ? new_map(ARRAY_FLIP, array, array->dtype, tensor->flipped_bits, arena, error)
+               : array;
+}
+
+const struct array *array_deferred(enum dtype dtype, const struct shape *shape, array_resolver *resolve,
+                                   void *context, struct arena *arena, struct error *error)
+{
+    enum { DEPTH_OF_STORED_TENSOR = 3 };
+    struct array *array = new_array(ARRAY_DEFERRED, dtype, shape, DEPTH_OF_STORED_TENSOR, arena, error);
+    if (array) {
+        array->deferred.resolve = resolve;
+        array->deferred.context = context;
+    }
+    return array;
+}
+
+static struct view_layout merge_dimensions(const struct shape *shape, const struct shape *strides)
+{
+    struct view_layout layout = { 0 };
+    unsigned rank = 0;
+    for (unsigned d = 0; d < shape->rank; d++) {
+        if (shape->dims[d] == 1)
+            continue;
+        if (rank && layout.strides.dims[rank - 1] == shape->dims[d] * strides->dims[d])
+            layout.sizes.dims[rank - 1] *= shape->dims[d];
+        else
+            layout.sizes.dims[rank++] = shape->dims[d];
+        layout.strides.dims[rank - 1] = strides->dims[d];
+    }
+    layout.sizes.rank = layout.strides.rank = rank;
+    return layout;
+}
+
+const struct array *array_view(const struct array *source, const struct shape *shape,
+                               const struct shape *strides, uint64_t offset, struct arena *arena,
+                               struct error *error)
+{
+    if (!source)
+        return NULL;
+    if (!shape_view_fits(shape, strides, offset, source->count))
+        return error_null(error, ERROR_CORRUPT,
+                          "its shape %s does not fit in the %" PRIu64 " elements saved for it",
+                          shape_text(shape).text, source->count);
+    if (shape_count(shape) == 0)
+        return new_array(ARRAY_MEMORY, source->dtype, shape, 0, arena, error);
+
+    struct view_layout layout = merge_dimensions(shape, strides);
+    bool is_contiguous = layout.sizes.rank == 0 || (layout.sizes.rank == 1 && layout.strides.dims[0] == 1);
+    if (is_contiguous && shape_equals(shape, &source->shape))
+        return source;
+    if (is_contiguous && source->kind == ARRAY_STORED)
+        return new_stored(source->stored.blob, source->dtype, shape, source->stored.offset + offset, arena,
+                          error);
+    if (source->kind == ARRAY_VIEW && !source->view.layout) {
+        offset += source->view.offset;
+        source = source->view.source;
+    }
+    struct array *array = new_array(ARRAY_VIEW, source->dtype, shape, source->depth + 1, arena, error);
+    if (!array ||
+        (!is_contiguous && !(array->view.layout = arena_copy(arena, &layout, sizeof layout, error))))
+        return NULL;
+    array->view.source = source;
+    array->view.offset = offset;
+    return array;
+}
+
+const struct array *array_range(const struct array *source, uint64_t first, const struct shape *shape,
+                                struct arena *arena, struct error *error)
+{
+    struct shape strides = shape_strides(shape);
+    return array_view(source, shape, &strides, first, arena, error);
+}
+
+const struct array *array_slice(const struct array *source, unsigned dimension, uint64_t start, uint64_t size,
+                                struct arena *arena, struct error *error)
+{
+    if (!source)
+        return NULL;
+    struct shape shape = source->shape, strides = shape_strides(&shape);
+    if (dimension >= shape.rank || start > shape.dims[dimension] || size > shape.dims[dimension] - start)
+        return error_null(error, ERROR_CORRUPT,
+                          "its shape %s has no %" PRIu64 " entries from %" PRIu64 " in dimension %u",
+                          shape_text(&shape).text, size, start, dimension);
+    shape.dims[dimension] = size;
+    return array_view(source, &shape, &strides, start * strides.dims[dimension], arena, error);
+}
+
+static bool check_joinable(const struct array *first, const struct array *part, unsigned dimension,
+                           struct error *error)
+{
+    struct shape expected = first->shape;
+    if (dimension < expected.rank)
+        expected.dims[dimension] = part->shape.dims[dimension];
+    return (dimension < expected.rank && part->dtype == first->dtype &&
+            shape_equals(&part->shape, &expected)) ||
+           error_set(error, ERROR_CORRUPT, "its pieces %s %s and %s %s do not join along dimension %u",
+                     dtype_name(first->dtype, SPELLING_USER), shape_text(&first->shape).text,
+                     dtype_name(part->dtype, SPELLING_USER), shape_text(&part->shape).text, dimension);
+}
+
+const struct array *array_concat(const struct array *const *parts, size_t count, unsigned dimension,
+                                 struct arena *arena, struct error *error)
+{
+    if (!count)
+        return error_null(error, ERROR_CORRUPT, "has no pieces");
+    uint64_t size = 0;
+    unsigned depth = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!parts[i] || !check_joinable(parts[0], parts[i], dimension, error))
+            return NULL;
+        size = min_u64(size + parts[i]->shape.dims[dimension], MAX_ELEMENTS + 1);
+        depth = parts[i]->depth > depth ? parts[i]->depth : depth;
+    }
+    if (count == 1)
+        return parts[0];
+
+    struct shape shape = parts[0]->shape;
+    shape.dims[dimension] = size;
+    struct array *array = new_array(ARRAY_CONCAT, parts[0]->dtype, &shape, depth + 1, arena, error);
+    uint64_t *ends = arena_array(arena, count, sizeof *ends, error);
+    if (!array || !ends || !(array->concat.parts = arena_copy(arena, parts, count * sizeof *parts, error)))
+        return NULL;
+    uint64_t inner = shape_strides(&shape).dims[dimension];
+    for (size_t i = 0; i < count; i++)
+        ends[i] = (i ? ends[i - 1] : 0) + parts[i]->shape.dims[dimension] * inner;
+    array->concat.count = count;
+    array->concat.ends = ends;
+    return array;
+}
+
+const struct array *array_cast(const struct array *source, enum dtype dtype, struct arena *arena,
+                               struct error *error)
+{
+    if (!source || source->dtype == dtype || !dtype_is_castable(source->dtype) || !dtype_is_castable(dtype))
+        return source;
+    return new_map(ARRAY_CAST, source, dtype, 0, arena, error);
+}
+
+const struct array *array_plus_one(const struct array *source, struct arena *arena, struct error *error)
+{
+    if (source && !dtype_is_castable(source->dtype))
+        return error_null(error, ERROR_UNSUPPORTED, "is %s, which ckptfs does not compute with",
+                          dtype_name(source->dtype, SPELLING_USER));
+    source = array_cast(source, DTYPE_F32, arena, error);
+    return source ? new_map(ARRAY_PLUS_ONE, source, DTYPE_F32, 0, arena, error) : NULL;
+}

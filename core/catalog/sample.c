@@ -1,0 +1,45 @@
+#include "catalog/sample.h"
+
+#include <xxhash.h>
+
+enum { SMALL_ELEMENTS = 1 << 20, RUN_ELEMENTS = 4096, RUNS = 64, START_ELEMENTS = 1024 };
+
+bool array_sample(const struct array *array, array_reader *read, uint64_t *digest, struct error *error)
+{
+    uint64_t run[RUN_ELEMENTS];
+    bool is_small = array->count <= SMALL_ELEMENTS;
+    *digest = array->count;
+    for (uint64_t i = 0; i < (is_small ? divide_up(array->count, RUN_ELEMENTS) : RUNS); i++) {
+        uint64_t first = is_small ? i * RUN_ELEMENTS : (array->count - RUN_ELEMENTS) * i / (RUNS - 1);
+        uint64_t count = min_u64(RUN_ELEMENTS, array->count - first);
+        if (!read(array, first, count, run, error))
+            return false;
+        *digest = XXH3_64bits_withSeed(run, count * dtype_size(array->dtype), *digest);
+    }
+    return true;
+}
+
+bool array_samples_match(const struct array *array, const struct array *other, array_reader *read,
+                         bool *match, struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    uint64_t digest, other_digest;
+    *match = false;
+    if (!(array = array_cast(array, other->dtype, &scratch, error)))
+        return false;
+    if (array->dtype != other->dtype || array->count != other->count)
+        return true;
+    if (!array_sample(array, read, &digest, error) || !array_sample(other, read, &other_digest, error))
+        return false;
+    *match = digest == other_digest;
+    return true;
+}
+
+bool array_starts_match(const struct array *array, const struct array *other, array_reader *read, bool *match,
+                        struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    array = array_range(array, 0, SHAPE(min_u64(array->count, START_ELEMENTS)), &scratch, error);
+    other = array_range(other, 0, SHAPE(min_u64(other->count, START_ELEMENTS)), &scratch, error);
+    return array && other && array_samples_match(array, other, read, match, error);
+}

@@ -1,0 +1,14 @@
+/* Telling tensors apart by their values, where the files record nothing else that does. */
+#pragma once
+
+#include "catalog/array.h"
+
+/* Hashes all of a small array, and evenly spread runs of a large one, its first and last among them. */
+bool array_sample(const struct array *array, array_reader *read, uint64_t *digest, struct error *error);
+
+/* Whether `array`, cast to the type of `other`, has the same count and the same sample. */
+bool array_samples_match(const struct array *array, const struct array *other, array_reader *read,
+                         bool *match, struct error *error);
+/* The same test on only the first few elements, for checks that are made on every tensor. */
+bool array_starts_match(const struct array *array, const struct array *other, array_reader *read, bool *match,
+                        struct error *error);

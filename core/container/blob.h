@@ -1,0 +1,35 @@
+/* A run of bytes in a source file, and a tensor that lies in one. */
+#pragma once
+
+#include "base/dtype.h"
+#include "base/shape.h"
+#include "io/decompress.h"
+
+enum blob_kind {
+    BLOB_PLAIN,
+    BLOB_ZIP_MEMBER, /* `offset` is its local header's; finding the data costs a read, so that waits */
+    BLOB_COMPRESSED, /* `offset` counts the decoded bytes of `frame` */
+};
+
+struct blob {
+    enum blob_kind kind;
+    _Atomic uint32_t header_size; /* of a zip member; 0 until it is known */
+    const struct file *file;
+    uint64_t offset, size;
+    const struct zstd_frame *frame;
+};
+
+bool blob_read(struct blob *blob, uint64_t offset, size_t size, void *out, struct error *error);
+void blob_prefetch(struct blob *blob, uint64_t offset, uint64_t size);
+
+/* A strided view of a blob, already checked to lie inside it. */
+struct stored_tensor {
+    struct blob blob;
+    enum dtype dtype;
+    struct shape shape, strides;
+    uint64_t offset;       /* in elements */
+    uint64_t flipped_bits; /* of each element, where torch saved a negated or conjugated view */
+};
+
+bool stored_tensor_check(const struct stored_tensor *tensor, struct error *error);
+bool blob_same(const struct blob *blob, const struct blob *other);

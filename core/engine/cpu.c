@@ -1,0 +1,94 @@
+/* The CPU back end: evaluates an array by recursion, reading straight into the output where it can. */
+#include "engine/cpu.h"
+
+#include "engine/backend.h"
+#include "engine/cast.h"
+
+#include <string.h>
+
+HOLDS_BLOCK static bool read_cast(const struct array *array, uint64_t first, uint64_t count, char *out,
+                                  struct error *error)
+{
+    CPU_BLOCK(block);
+    const struct cast_kernels *kernels = cast_best_kernels();
+    const struct array *source = array->map.source;
+    for (uint64_t done = 0, step; done < count; done += step) {
+        step = min_u64(count - done, sizeof block / dtype_size(source->dtype));
+        if (!cpu_read(source, first + done, step, block, error))
+            return false;
+        if (!cast_elements(kernels, out + done * dtype_size(array->dtype), array->dtype, block, source->dtype,
+                           step)) {
+            error_set(error, ERROR_UNSUPPORTED, "has a value that is too large for fp16");
+            return error_hint(error, "Use --dtype bf16 or --dtype fp32.");
+        }
+    }
+    return true;
+}
+
+static bool read_flipped(const struct array *array, uint64_t first, uint64_t count, uint8_t *out,
+                         struct error *error)
+{
+    size_t size = dtype_size(array->dtype);
+    if (!cpu_read(array->map.source, first, count, out, error))
+        return false;
+    for (uint64_t i = 0; out && i < count * size; i++)
+        out[i] ^= (uint8_t)(array->map.flipped_bits >> 8 * (i % size));
+    return true;
+}
+
+static bool read_plus_one(const struct array *array, uint64_t first, uint64_t count, loose_f32 *out,
+                          struct error *error)
+{
+    if (!cpu_read(array->map.source, first, count, out, error))
+        return false;
+    for (uint64_t i = 0; out && i < count; i++)
+        out[i] += 1;
+    return true;
+}
+
+bool cpu_read(const struct array *array, uint64_t first, uint64_t count, void *out, struct error *error)
+{
+    size_t size = dtype_size(array->dtype);
+    if (!count)
+        return true;
+    switch (array->kind) {
+    case ARRAY_MEMORY:
+        if (out)
+            memcpy(out, (const char *)array->memory + first * size, count * size);
+        return true;
+    case ARRAY_STORED:
+        if (out)
+            return blob_read(array->stored.blob, (array->stored.offset + first) * size, count * size, out,
+                             error);
+        blob_prefetch(array->stored.blob, (array->stored.offset + first) * size, count * size);
+        return true;
+    case ARRAY_DEFERRED:
+        array = array->deferred.resolve(array, error);
+        return array && cpu_read(array, first, count, out, error);
+    case ARRAY_VIEW:
+        return cpu_read_view(array, first, count, out, error);
+    case ARRAY_CONCAT:
+        return cpu_read_concat(array, first, count, out, error);
+    case ARRAY_CAST:
+        return out ? read_cast(array, first, count, out, error)
+                   : cpu_read(array->map.source, first, count, NULL, error);
+    case ARRAY_PLUS_ONE:
+        return read_plus_one(array, first, count, out, error);
+    case ARRAY_FLIP:
+        return read_flipped(array, first, count, out, error);
+    }
+    __builtin_unreachable();
+}
+
+static void prefetch(const struct array *array, uint64_t first, uint64_t count)
+{
+    struct error ignored; /* the read itself will meet it again */
+    cpu_read(array, first, count, NULL, &ignored);
+}
+
+static const char *instruction_set(void)
+{
+    return cast_best_kernels()->name;
+}
+
+const struct backend cpu_backend = { "cpu", instruction_set, cpu_read, prefetch };

@@ -1,0 +1,17 @@
+/* The parts of the CPU back end. Where `out` is NULL they only prefetch the sources. */
+#pragma once
+
+#include "catalog/array.h"
+
+/* Intermediate results pass through blocks of this size, on the stack, which stay in the core's cache. */
+enum { CPU_BLOCK_BYTES = 128 << 10 };
+#define CPU_BLOCK(name) _Alignas(64) char name[CPU_BLOCK_BYTES]
+/* Keeps a block out of the frame of a caller that may not need it. */
+#define HOLDS_BLOCK __attribute__((noinline))
+
+array_reader cpu_read, cpu_read_view, cpu_read_concat;
+
+static inline void *cpu_advance(void *out, uint64_t bytes)
+{
+    return out ? (char *)out + bytes : NULL;
+}

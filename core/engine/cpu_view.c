@@ -1,0 +1,117 @@
+/* Strided views. A run of a view is cut into boxes, and each box until it is either one contiguous read or
+ * dense enough to fetch whole and gather from. */
+#include "engine/cpu.h"
+
+#include <string.h>
+
+enum {
+    MAX_GAP_BYTES = 4 << 10,    /* reading through this much costs about what another read does */
+    DIRECT_RUN_BYTES = 16 << 10 /* from this size on, a read per run costs less than a second copy */
+};
+
+struct gather {
+    const struct array *source;
+    size_t element_bytes;
+    unsigned rank;
+    const uint64_t *strides; /* in the source */
+    struct shape out_strides;
+    struct error *error;
+};
+
+static inline __attribute__((always_inline)) void copy_stepped(char *out, const char *in, uint64_t count,
+                                                               uint64_t stride, size_t size)
+{
+    for (uint64_t i = 0; i < count; i++)
+        memcpy(out + i * size, in + i * stride * size, size);
+}
+
+static void copy_box(const struct gather *gather, const struct shape *box, unsigned d, char *out,
+                     const char *in)
+{
+    size_t size = gather->element_bytes;
+    uint64_t count = box->dims[d], stride = gather->strides[d];
+    if (d + 1 < gather->rank)
+        for (uint64_t i = 0; i < count; i++)
+            copy_box(gather, box, d + 1, out + i * gather->out_strides.dims[d] * size,
+                     in + i * stride * size);
+    else if (stride == 1)
+        memcpy(out, in, count * size);
+    else if (size == 2) /* constant sizes compile to single moves */
+        copy_stepped(out, in, count, stride, 2);
+    else if (size == 4)
+        copy_stepped(out, in, count, stride, 4);
+    else
+        copy_stepped(out, in, count, stride, size);
+}
+
+HOLDS_BLOCK static bool gather_box(const struct gather *gather, const struct shape *box, uint64_t offset,
+                                   uint64_t span, char *out)
+{
+    CPU_BLOCK(block);
+    if (!cpu_read(gather->source, offset, span, out ? block : NULL, gather->error))
+        return false;
+    if (out)
+        copy_box(gather, box, 0, out, block);
+    return true;
+}
+
+static bool read_box(const struct gather *gather, const struct shape *box, uint64_t offset, void *out)
+{
+    unsigned last = gather->rank - 1, widest = gather->rank;
+    uint64_t span = 1, run = gather->strides[last] == 1 ? box->dims[last] : 1;
+    for (unsigned d = 0; d < gather->rank; d++) {
+        span += (box->dims[d] - 1) * gather->strides[d];
+        if (box->dims[d] > 1 && (widest == gather->rank || gather->strides[d] > gather->strides[widest]))
+            widest = d;
+    }
+    if (run == shape_count(box))
+        return cpu_read(gather->source, offset, run, out, gather->error);
+
+    size_t size = gather->element_bytes;
+    uint64_t room = CPU_BLOCK_BYTES / size, stride = gather->strides[widest];
+    uint64_t layer_span = span - (box->dims[widest] - 1) * stride;
+    bool is_sparse =
+        stride > layer_span + MAX_GAP_BYTES / size || (run * size >= DIRECT_RUN_BYTES && widest != last);
+    if (!is_sparse && span <= room)
+        return gather_box(gather, box, offset, span, out);
+
+    uint64_t layers = is_sparse || layer_span > room ? 1 : (room - layer_span) / stride + 1;
+    struct shape part = *box;
+    for (uint64_t done = 0; done < box->dims[widest]; done += layers) {
+        part.dims[widest] = min_u64(layers, box->dims[widest] - done);
+        if (!read_box(gather, &part, offset + done * stride,
+                      cpu_advance(out, done * gather->out_strides.dims[widest] * size)))
+            return false;
+    }
+    return true;
+}
+
+bool cpu_read_view(const struct array *array, uint64_t first, uint64_t count, void *out, struct error *error)
+{
+    const struct view_layout *layout = array->view.layout;
+    if (!layout)
+        return cpu_read(array->view.source, array->view.offset + first, count, out, error);
+
+    struct gather gather = { array->view.source,   dtype_size(array->dtype),      layout->sizes.rank,
+                             layout->strides.dims, shape_strides(&layout->sizes), error };
+    while (count) {
+        /* The largest box that starts at `first` and ends within the run. */
+        struct shape box = layout->sizes;
+        uint64_t offset = array->view.offset;
+        for (unsigned d = 0; d < gather.rank; d++) {
+            uint64_t inner = gather.out_strides.dims[d], index = first / inner % box.dims[d];
+            offset += index * gather.strides[d];
+            bool starts_here = first % inner == 0 && count >= inner;
+            box.dims[d] = starts_here ? min_u64(count / inner, box.dims[d] - index) : 1;
+            if (starts_here)
+                break;
+        }
+        uint64_t step = shape_count(&box);
+        if (!read_box(&gather, &box, offset, out))
+            return false;
+        out = cpu_advance(out, step * gather.element_bytes);
+        first += step;
+        count -= step;
+    }
+    return true;
+}

@@ -1,0 +1,25 @@
+/* Turns a byte range of a virtual file into work items for a back end. */
+#pragma once
+
+#include "engine/backend.h"
+#include "view/tree.h"
+
+struct engine {
+    const struct backend *backend;
+    unsigned threads;
+};
+
+/* One reader's progress through a file. Zero-initialise; threads may share it. */
+struct read_ahead {
+    _Atomic uint64_t expected, requested_until;
+};
+
+/* Gives all `size` bytes, which must lie inside the file, or fails. `ahead` may be NULL. */
+bool engine_read(const struct engine *engine, const struct node *file, uint64_t offset, size_t size,
+                 void *out, struct read_ahead *ahead, struct error *error);
+
+/* Rebuilds a whole file on the engine's threads, and hands it to `sink` in chunks, in no fixed order.
+ * `sink` may be NULL, to learn only whether every byte can be given. */
+typedef bool engine_sink(void *context, uint64_t offset, const void *bytes, size_t size, struct error *error);
+bool engine_sweep(const struct engine *engine, const struct node *file, engine_sink *sink, void *context,
+                  struct error *error);

@@ -1,0 +1,78 @@
+/* Shares a whole file among threads. Each works forward through a long range of its own, which suits
+ * read-ahead and compressed sources, and one that runs out takes half of the longest that is left. */
+#include "engine/engine.h"
+
+#include "base/parallel.h"
+
+#include <stdlib.h>
+
+enum { CHUNK_BYTES = 1 << 20 };
+
+struct share {
+    uint64_t next, end; /* in chunks */
+};
+
+struct sweep {
+    const struct engine *engine;
+    const struct node *file;
+    engine_sink *sink;
+    void *context;
+    size_t count;
+    pthread_mutex_t lock;
+    struct share *shares; /* under lock */
+    bool has_failed;      /* under lock */
+};
+
+static void steal(struct sweep *sweep, struct share *own)
+{
+    struct share *longest = own;
+    for (struct share *share = sweep->shares; share < sweep->shares + sweep->count; share++)
+        if (share->end - share->next > longest->end - longest->next)
+            longest = share;
+    uint64_t middle = longest->next + (longest->end - longest->next) / 2, end = longest->end;
+    longest->end = middle;
+    *own = (struct share){ middle, end };
+}
+
+static bool take_chunk(struct sweep *sweep, struct share *own, bool has_failed, uint64_t *chunk)
+{
+    pthread_mutex_lock(&sweep->lock);
+    sweep->has_failed |= has_failed;
+    if (own->next == own->end)
+        steal(sweep, own);
+    bool has_work = !sweep->has_failed && own->next < own->end;
+    if (has_work)
+        *chunk = own->next++;
+    pthread_mutex_unlock(&sweep->lock);
+    return has_work;
+}
+
+static bool work_through(void *context, size_t index, struct error *error)
+{
+    struct sweep *sweep = context;
+    struct read_ahead ahead = { 0 };
+    void *buffer = aligned_alloc(4096, CHUNK_BYTES);
+    bool is_good = buffer || error_set(error, ERROR_SYSTEM, "out of memory");
+    for (uint64_t chunk; take_chunk(sweep, &sweep->shares[index], !is_good, &chunk);) {
+        uint64_t offset = chunk * CHUNK_BYTES, size = min_u64(CHUNK_BYTES, sweep->file->size - offset);
+        is_good = engine_read(sweep->engine, sweep->file, offset, size, buffer, &ahead, error) &&
+                  (!sweep->sink || sweep->sink(sweep->context, offset, buffer, size, error));
+    }
+    free(buffer);
+    return is_good;
+}
+
+bool engine_sweep(const struct engine *engine, const struct node *file, engine_sink *sink, void *context,
+                  struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    uint64_t chunks = divide_up(file->size, CHUNK_BYTES);
+    struct sweep sweep = {
+        engine, file, sink, context, min_u64(engine->threads, chunks), PTHREAD_MUTEX_INITIALIZER, NULL, false
+    };
+    if (!(sweep.shares = arena_array(&scratch, sweep.count, sizeof *sweep.shares, error)))
+        return false;
+    for (size_t i = 0; i < sweep.count; i++)
+        sweep.shares[i] = (struct share){ chunks * i / sweep.count, chunks * (i + 1) / sweep.count };
+    return parallel_run(sweep.count, engine->threads, work_through, &sweep, error);
+}

@@ -1,0 +1,184 @@
+/* DeepSpeed-MoE. Expert files use global numbers; the optimizer's groups use each expert rank's own. */
+#include "format/deepspeed/zero.h"
+
+#include "catalog/sample.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const char expert_marker[] = ".deepspeed_moe.experts.deepspeed_experts.";
+
+static bool visit_expert_file(void *context, size_t index, const struct torch_file *file, struct error *error)
+{
+    (void)index;
+    return zero_check_file_name(file, error) &&
+           state_dict_add_all(((struct slice *)context)->state, "", file->root);
+}
+
+static bool list_expert_files(struct slice *slice, const char *prefix, int64_t experts, text_list *paths)
+{
+    struct error *error = slice->loader->error;
+    for (int64_t expert = 0; prefix && expert < experts; expert++) {
+        const char *name =
+            arena_format(slice->scratch, error, "%sexpert_%" PRId64 "_mp_rank_%02" PRIu64 "_model_states.pt",
+                         prefix, expert, slice->index);
+        const char *path = folder_file(slice->folder, name);
+        if (!name || !(path || format_missing_file(slice->folder, name, slice->loader->error)) ||
+            !vector_push(slice->scratch, paths, path, error))
+            return false;
+    }
+    return prefix != NULL;
+}
+
+bool zero_read_experts(struct slice *slice)
+{
+    struct loader *loader = slice->loader;
+    const struct value *counts = value_get(slice->model.root, "num_experts");
+    if (value_length(value_get(slice->model.root, "ds_autoep_layers")))
+        return error_set(loader->error, ERROR_UNSUPPORTED, "%s: DeepSpeed's AutoEP is not supported",
+                         slice->folder->path);
+    if (slice->is_stage3)
+        return true;
+    /* Before 0.6.0 one file holds an expert of every layer. */
+    text_list paths = { 0 };
+    bool is_per_layer = !folder_match(slice->folder, "expert_#_mp_rank_*");
+    if (!list_expert_files(slice, "",
+                           value_integer(is_per_layer            ? counts
+                                         : value_is_list(counts) ? value_at(counts, 0)
+                                                                 : counts,
+                                         0),
+                           &paths))
+        return false;
+    for (size_t layer = 0; is_per_layer && layer < value_length(counts); layer++)
+        if (!list_expert_files(slice, arena_format(slice->scratch, loader->error, "layer_%zu_", layer),
+                               value_integer(value_at(counts, layer), 0), &paths))
+            return false;
+    return torch_files_visit(loader->files, &paths, visit_expert_file, slice, loader->error);
+}
+
+struct expert_group {
+    struct slice *slice;
+    const array_list *parts;
+    uint64_t partitions, expert_ranks;
+    struct map experts_by_layer; /* from the start of a name to the layer's count */
+};
+
+static uint64_t count_experts(struct expert_group *group, const char *name, size_t prefix_size,
+                              const char *rest)
+{
+    struct slice *slice = group->slice;
+    struct error *error = slice->loader->error;
+    uint64_t *count = map_get_prefix(&group->experts_by_layer, name, prefix_size);
+    if (count)
+        return *count;
+    const char *prefix = arena_string(slice->scratch, name, prefix_size, error);
+    if (!prefix || !(count = arena_new(slice->scratch, uint64_t, error)) ||
+        !map_put(&group->experts_by_layer, slice->scratch, prefix, count, error))
+        return 0;
+    while (catalog_find(slice->state->catalog,
+                        arena_format(slice->scratch, error, "%s%" PRIu64 "%s", prefix, *count, rest)))
+        ++*count;
+    return *count;
+}
+
+static bool number_globally(struct expert_group *group, uint64_t expert_rank, const slot_list *local,
+                            slot_list *global)
+{
+    struct slice *slice = group->slice;
+    struct error *error = slice->loader->error;
+    *global = (slot_list){ 0 };
+    vector_each (each, local) {
+        struct slot slot = *each;
+        const char *marker = strstr(slot.name, expert_marker);
+        char *rest = NULL;
+        size_t prefix_size = marker ? (size_t)(marker - slot.name) + strlen(expert_marker) : 0;
+        uint64_t number = marker ? strtoull(slot.name + prefix_size, &rest, 10) : 0;
+        uint64_t experts = marker ? count_experts(group, slot.name, prefix_size, rest) : 0;
+        if (!experts || experts % group->expert_ranks || number >= experts / group->expert_ranks)
+            return error_set(error, ERROR_UNSUPPORTED,
+                             "%s: %s is in a group of experts, but no expert file has it",
+                             slice->model.file->path, slot.name);
+        slot.name = arena_format(slice->scratch, error, "%.*s%" PRIu64 "%s", (int)prefix_size, slot.name,
+                                 expert_rank * (experts / group->expert_ranks) + number, rest);
+        if (!slot.name || !vector_push(slice->scratch, global, slot, error))
+            return false;
+    }
+    return true;
+}
+
+static const struct array *join_partitions(const struct expert_group *group, uint64_t expert_rank,
+                                           bool is_data_first)
+{
+    struct loader *loader = group->slice->loader;
+    array_list parts = { 0 };
+    for (uint64_t i = 0; i < group->partitions; i++) {
+        uint64_t rank =
+            is_data_first ? expert_rank * group->partitions + i : i * group->expert_ranks + expert_rank;
+        if (!vector_push(group->slice->scratch, &parts, group->parts->items[rank], loader->error))
+            return NULL;
+    }
+    return array_concat(parts.items, parts.count, 0, loader->arena, loader->error);
+}
+
+/* The last parameter lies in the last partition, where the two orders of ranks differ for any expert rank
+ * but the last; there the first parameter tells. */
+static bool matches_working_copies(struct slice *slice, const struct array *flat, const slot_list *slots,
+                                   bool *match)
+{
+    struct loader *loader = slice->loader;
+    const struct slot *ends[] = { &slots->items[0], &slots->items[slots->count - 1] };
+    *match = flat->count >= ends[1]->start + shape_count(&ends[1]->shape);
+    for (size_t i = 0; *match && i < COUNT_OF(ends); i++) {
+        const struct tensor *tensor = catalog_find(slice->state->catalog, ends[i]->name);
+        const struct array *master =
+            array_range(flat, ends[i]->start, &ends[i]->shape, slice->scratch, loader->error);
+        *match = false;
+        if (!master ||
+            (tensor && !array_samples_match(master, tensor->values, loader->read, match, loader->error)))
+            return false;
+    }
+    return true;
+}
+
+/* Either only tests an order of ranks, or, with `index` set, places the masters by it. */
+static bool walk_expert_ranks(struct expert_group *group, const slot_list *local, bool is_data_first,
+                              int index, bool *match)
+{
+    *match = true;
+    for (uint64_t expert_rank = 0; *match && expert_rank < group->expert_ranks; expert_rank++) {
+        slot_list slots;
+        const struct array *flat = join_partitions(group, expert_rank, is_data_first);
+        if (!flat || !number_globally(group, expert_rank, local, &slots) ||
+            !(index == NO_GROUP ? matches_working_copies(group->slice, flat, &slots, match)
+                                : zero_place_slots(group->slice, flat, &slots, index)))
+            return false;
+    }
+    return true;
+}
+
+bool zero_place_experts(struct slice *slice, size_t index, uint64_t partitions, const slot_list *slots)
+{
+    const struct zero_optimizer *optimizer = &slice->optimizer;
+    if (!partitions || optimizer->ranks % partitions || optimizer->parts[index].count != optimizer->ranks)
+        return error_set(slice->loader->error, ERROR_CORRUPT,
+                         "%s: group %zu is not cut evenly among the ranks", optimizer->first.file->path,
+                         index);
+    if (!slots->count)
+        return true;
+    /* The config that picks the order may have been saved as only a path, so the values confirm it. */
+    struct expert_group group = {
+        slice, &optimizer->parts[index], partitions, optimizer->ranks / partitions, { 0 }
+    };
+    bool is_data_first = value_integer(
+        value_get(value_get(slice->model.root, "ds_config"), "use_data_before_expert_parallelism"), 0);
+    for (int attempt = 0; attempt < 2; attempt++, is_data_first = !is_data_first) {
+        bool match;
+        if (!walk_expert_ranks(&group, slots, is_data_first, NO_GROUP, &match))
+            return false;
+        if (match)
+            return walk_expert_ranks(&group, slots, is_data_first, (int)index, &match);
+    }
+    return error_set(slice->loader->error, ERROR_CORRUPT,
+                     "%s: the masters of group %zu do not match the expert files: they are not from one save",
+                     slice->folder->path, index);
+}

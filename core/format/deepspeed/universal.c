@@ -1,0 +1,140 @@
+/* What ds_to_universal.py writes: the model files as they were, and a folder of whole masters. */
+#include "format/deepspeed/zero.h"
+
+#include "catalog/sample.h"
+#include "container/torch_tensor.h"
+
+bool zero_is_universal(const struct folder *folder)
+{
+    return folder_subfolder(folder, "zero") != NULL;
+}
+
+/* Stands in for a master until the slices are joined. Reading it is a fault of ours, never of a file. */
+static const struct array *not_yet_read(const struct array *deferred, struct error *error)
+{
+    (void)deferred;
+    return error_null(error, ERROR_CORRUPT, "its master was never read");
+}
+
+static bool mark_trained(struct slice *slice, const struct slot *slot, int group)
+{
+    struct loader *loader = slice->loader;
+    const struct tensor *tensor = catalog_find(slice->state->catalog, slot->name);
+    const struct array *stand_in =
+        array_deferred(DTYPE_F32, &slot->shape, not_yet_read, NULL, loader->arena, loader->error);
+    if (!tensor && !slice->is_pipeline && !slice->is_stage3)
+        return error_set(loader->error, ERROR_UNSUPPORTED, "%s: %s is trained but is not in the model file",
+                         slice->folder->path, slot->name);
+    return zero_set_master(slice, slot->name, stand_in, group);
+}
+
+bool zero_place_universal(struct slice *slice)
+{
+    struct loader *loader = slice->loader;
+    const struct value *shapes = zero_param_shapes(slice);
+    const struct folder *zero = folder_open_relative(slice->folder, "zero", slice->scratch, loader->error);
+    if (!zero || (slice->is_stage3 && !zero_place_stage3(slice)))
+        return false;
+    if (!value_is_list(shapes) || value_get(slice->model.root, "num_experts"))
+        return error_set(loader->error, ERROR_UNSUPPORTED, "%s: a universal checkpoint %s is not supported",
+                         slice->folder->path,
+                         value_is_list(shapes) ? "with experts" : "without param_shapes");
+
+    const char *path = folder_file(zero, "optimizer_state.pt");
+    struct torch_file optimizer = { 0 };
+    if (path && !torch_file_open(&optimizer, loader->files, path, slice->scratch, loader->error))
+        return false;
+    const struct value *inner = value_get(optimizer.root, "param_groups")
+                                    ? optimizer.root
+                                    : value_get(optimizer.root, "optimizer_state_dict");
+    if (slice->is_stage3) {
+        slice->optimizer.inner = inner;
+        slice->optimizer.flat_count = value_length(shapes);
+    }
+    int *groups = NULL;
+    if (!(slice->is_stage3 ? zero_find_sub_groups(slice, &groups)
+                           : zero_add_groups(slice, inner, value_length(shapes))))
+        return false;
+    for (size_t flat = 0; flat < value_length(shapes); flat++) {
+        slot_list slots;
+        if (!zero_read_slots(slice, value_at(shapes, flat), &slots))
+            return false;
+        vector_each (slot, &slots)
+            if (!mark_trained(slice, slot, groups ? groups[flat] : (int)flat) ||
+                !vector_push(slice->scratch, slice->universal_names, slot->name, loader->error))
+                return false;
+    }
+    return true;
+}
+
+struct masters {
+    struct loader *loader;
+    VECTOR(struct tensor *) tensors;
+};
+
+static bool visit_master(void *context, size_t index, const struct torch_file *file, struct error *error)
+{
+    struct masters *masters = context;
+    struct tensor *tensor = masters->tensors.items[index];
+    const struct value *wrapped = value_get(file->root, "param");
+    struct stored_tensor stored;
+    if (!torch_tensor_parse(wrapped ? wrapped : file->root, &stored, error))
+        return false;
+    /* From stage 3 it is flat. */
+    const struct shape *shape = &tensor->values->shape;
+    if (stored.shape.rank == 1 ? stored.shape.dims[0] != tensor->values->count
+                               : !shape_equals(&stored.shape, shape))
+        return error_set(error, ERROR_CORRUPT, "holds %s, but the model file has %s",
+                         shape_text(&stored.shape).text, shape_text(shape).text);
+    struct arena *arena = masters->loader->arena;
+    return (tensor->values = array_range(array_stored(&stored, arena, error), 0, shape, arena, error)) !=
+           NULL;
+}
+
+/* The converter scrambles a run that used round_robin_gradients, and only the working copies show it. */
+static bool check_against_working_copies(struct masters *masters, const struct folder *folder)
+{
+    struct loader *loader = masters->loader;
+    vector_each (each, &masters->tensors) {
+        const struct array *working = (*each)->working_copy;
+        bool match = true;
+        if (working && !array_starts_match((*each)->values, working, loader->read, &match, loader->error))
+            return false;
+        if (!match) {
+            error_set(loader->error, ERROR_CORRUPT,
+                      "%s/zero/%s/fp32.pt: differs from the weight in the model file", folder->path,
+                      (*each)->name);
+            return error_hint(loader->error,
+                              "ds_to_universal.py scrambles a run that used round_robin_gradients. Use the "
+                              "checkpoint that it was made from.");
+        }
+    }
+    return true;
+}
+
+bool zero_read_universal_masters(const struct slice *first)
+{
+    struct loader *loader = first->loader;
+    struct catalog *catalog = first->state->catalog;
+    struct masters masters = { .loader = loader };
+    struct map seen = { 0 };
+    text_list paths = { 0 };
+    const struct folder *zero = folder_open_relative(first->folder, "zero", first->scratch, loader->error);
+    vector_each (name, first->universal_names) {
+        struct tensor *tensor = catalog_find(catalog, *name);
+        if (!zero || !tensor || map_get(&seen, *name))
+            continue;
+        const char *folder = folder_subfolder(zero, *name);
+        const char *path = folder ? arena_format(first->scratch, loader->error, "%s/fp32.pt", folder) : NULL;
+        if (!(folder || format_missing_file(zero, *name, loader->error)) || !path ||
+            !map_put(&seen, first->scratch, *name, tensor, loader->error) ||
+            !vector_push(first->scratch, &paths, path, loader->error) ||
+            !vector_push(first->scratch, &masters.tensors,
+                         tensor->tied_to ? catalog_find(catalog, tensor->tied_to) : tensor, loader->error))
+            return false;
+    }
+    if (!zero || !torch_files_visit(loader->files, &paths, visit_master, &masters, loader->error))
+        return false;
+    catalog_refresh_ties(catalog);
+    return check_against_working_copies(&masters, first->folder);
+}

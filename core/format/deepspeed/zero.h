@@ -1,0 +1,97 @@
+/* The parts of the DeepSpeed reader. A tag holds one *slice* per model-parallel rank, and each slice is a
+ * model file of working copies, plus one optimizer file per data-parallel rank with its share of the
+ * masters, in flat buffers. */
+#pragma once
+
+#include "container/torch_file.h"
+#include "format/state_dict.h"
+
+/* A parameter's place in a flat buffer. */
+struct slot {
+    const char *name;
+    struct shape shape;
+    uint64_t start;
+};
+
+typedef VECTOR(struct slot) slot_list;
+
+struct zero_optimizer {
+    uint64_t ranks;            /* 0 if the slice has no optimizer files */
+    struct torch_file first;   /* the lowest rank's file */
+    const struct value *state; /* its optimizer_state_dict */
+    const struct value *inner; /* the wrapped torch optimizer's */
+    size_t flat_count;
+    array_list *parts; /* per flat buffer, each rank's part */
+    slot_list *mapped; /* per flat buffer, the names in param_slice_mappings, with flat shapes */
+};
+
+struct slice {
+    struct loader *loader;
+    const struct folder *folder;
+    uint64_t index; /* the model-parallel rank */
+    struct arena *scratch;
+    struct state_dict *state;
+    struct torch_file model;
+    bool is_stage3, is_pipeline;
+    struct zero_optimizer optimizer;
+    struct map buffers;         /* by name */
+    struct map has_own_values;  /* the names that masters or fragments were found for */
+    text_list *universal_names; /* of all slices: the masters to read once those are joined */
+};
+
+enum rank_file { RANK_MODEL_FILE, RANK_OPTIMIZER_FILE };
+
+/* files.c */
+const char *zero_model_file(const struct folder *folder, uint64_t slice, bool *is_stage3);
+const char *zero_any_model_file(const struct folder *folder);
+const char *zero_lowest_rank_file(const struct slice *slice, enum rank_file kind);
+bool zero_rank_files(const struct slice *slice, enum rank_file kind, uint64_t ranks, text_list *paths);
+bool zero_check_file_name(const struct torch_file *file, struct error *error);
+/* Fails unless two files of one save agree on a setting. */
+bool zero_check_same(const struct value *value, const struct value *first, const char *what,
+                     struct error *error);
+bool zero_version_is_before(const struct slice *slice, unsigned minor, unsigned patch);
+
+/* optimizer.c */
+bool zero_read_optimizer(struct slice *slice);
+/* Adds the groups of `inner` that the catalog does not have yet, and empty ones up to `count`. */
+bool zero_add_groups(struct slice *slice, const struct value *inner, size_t count);
+
+/* Gives the group of each of stage 3's flat buffers. */
+bool zero_find_sub_groups(struct slice *slice, int **groups);
+
+/* slice.c */
+bool zero_read_slice(struct slice *slice);
+/* One dict, or a list with a dict per flat buffer, or NULL. */
+const struct value *zero_param_shapes(const struct slice *slice);
+bool zero_read_slots(struct slice *slice, const struct value *shapes, slot_list *slots);
+bool zero_set_master(struct slice *slice, const char *name, const struct array *master, int group);
+/* Leaves the working copies as the only values, and records why. */
+bool zero_lose_masters(struct slice *slice, const char *reason);
+
+/* Each places one kind of masters. */
+bool zero_place_stage0(struct slice *slice);
+bool zero_place_flat_groups(struct slice *slice);
+bool zero_place_stage3(struct slice *slice);
+bool zero_place_universal(struct slice *slice);
+/* Finds the working copies that are views of the buffer that `flat` is the master of. */
+bool zero_place_by_storage(struct slice *slice, const struct array *flat, uint64_t max_padding, int group,
+                           bool *is_placed);
+bool zero_place_slots(struct slice *slice, const struct array *flat, const slot_list *slots, int group);
+
+/* experts.c */
+bool zero_read_experts(struct slice *slice);
+bool zero_place_experts(struct slice *slice, size_t group, uint64_t partitions, const slot_list *slots);
+
+/* pipeline.c */
+bool zero_read_layers(struct slice *slice);
+bool zero_shape_mapped_slots(struct slice *slice, slot_list *slots);
+bool zero_merge_tied_layers(struct slice *slice);
+
+/* tensor_parallel.c */
+/* Leaves the whole tensors in the first catalog. */
+bool zero_join_slices(const struct slice *first, struct catalog **catalogs, size_t count);
+
+/* universal.c */
+bool zero_is_universal(const struct folder *folder);
+bool zero_read_universal_masters(const struct slice *first);

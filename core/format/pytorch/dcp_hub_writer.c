@@ -1,0 +1,109 @@
+/* DCP's Hugging Face writer: safetensors files of boxes, with no record of whole shapes. */
+#include "base/text.h"
+#include "catalog/tiling.h"
+#include "container/safetensors.h"
+#include "format/state_dict.h"
+
+static const char pattern[] = "shard-#-model-#-of-#.safetensors";
+
+struct pieces {
+    const char *name;
+    box_list boxes;
+    struct shape shape;
+};
+
+struct collector {
+    struct loader *loader;
+    struct arena *scratch;
+    VECTOR(struct pieces *) tensors;
+    struct map by_name;
+};
+
+static bool probe(const struct folder *folder)
+{
+    return folder_match(folder, pattern) != NULL;
+}
+
+static bool add_piece(struct collector *collector, const struct safetensors_entry *entry)
+{
+    struct error *error = collector->loader->error;
+    struct pieces *pieces = map_get(&collector->by_name, entry->name);
+    if (!pieces && (!(pieces = arena_new(collector->scratch, struct pieces, error)) ||
+                    !map_put(&collector->by_name, collector->scratch, entry->name, pieces, error) ||
+                    !vector_push(collector->scratch, &collector->tensors, pieces, error)))
+        return false;
+    struct box box = { array_stored(&entry->tensor, collector->loader->arena, error), entry->corner };
+    box.corner.rank = entry->is_slice ? box.corner.rank : entry->tensor.shape.rank;
+    pieces->name = entry->name;
+    pieces->shape.rank = entry->tensor.shape.rank;
+    for (unsigned d = 0; d < pieces->shape.rank; d++)
+        pieces->shape.dims[d] =
+            max_u64(pieces->shape.dims[d], box.corner.dims[d] + entry->tensor.shape.dims[d]);
+    return box.values && vector_push(collector->scratch, &pieces->boxes, box, error);
+}
+
+static bool add_file(struct collector *collector, const char *path)
+{
+    struct loader *loader = collector->loader;
+    struct safetensors header;
+    const struct file *file = file_open(loader->files, path, loader->error);
+    if (!file || !safetensors_open(&header, file, 0, collector->scratch, loader->error))
+        return false;
+    vector_each (entry, &header.entries)
+        if (!add_piece(collector, entry))
+            return false;
+    return true;
+}
+
+/* A rank skips a file that it has nothing for, but some rank writes each. */
+static bool check_every_part(struct collector *collector, const struct folder *folder, uint64_t ranks,
+                             uint64_t files)
+{
+    struct loader *loader = collector->loader;
+    for (uint64_t file = 1; file <= files; file++)
+        for (uint64_t rank = 1; rank <= ranks; rank++) {
+            const char *name = arena_format(
+                collector->scratch, loader->error,
+                "shard-%05" PRIu64 "-model-%05" PRIu64 "-of-%05" PRIu64 ".safetensors", rank, file, files);
+            if (folder_file(folder, name))
+                break;
+            if (!name || rank == ranks)
+                return name && format_missing_file(folder, name, loader->error);
+        }
+    return true;
+}
+
+static bool load(struct loader *loader, const struct folder *folder)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct collector collector = { .loader = loader, .scratch = &scratch };
+    uint64_t numbers[3], ranks = 0, files = 0;
+    vector_each (entry, &folder->whole->entries) {
+        if (!text_match(entry->name, pattern, numbers))
+            continue;
+        if (files && numbers[2] != files)
+            return error_set(loader->error, ERROR_CORRUPT,
+                             "%s: is from another save than the files beside it", entry->path);
+        ranks = max_u64(ranks, min_u64(numbers[0], INT32_MAX));
+        files = numbers[2];
+        if (!add_file(&collector, entry->path))
+            return false;
+    }
+    if (!format_check_ranks(loader, folder, (int64_t)ranks) ||
+        !check_every_part(&collector, folder->whole, ranks, files))
+        return false;
+    vector_each (each, &collector.tensors) {
+        const struct pieces *pieces = *each;
+        const struct array *values = array_from_boxes(pieces->boxes.items[0].values->dtype, &pieces->shape,
+                                                      &pieces->boxes, true, loader->arena, loader->error);
+        if (!catalog_add(loader->catalog, name_unwrap(pieces->name, &scratch, loader->error), values,
+                         loader->error))
+            return error_prefix(loader->error, "%s", folder->path);
+    }
+    loader->catalog->format = "DCP Hugging Face writer";
+    loader->catalog->ranks = ranks;
+    loader->catalog->has_guessed_shapes = true;
+    return true;
+}
+
+const struct format dcp_hub_writer_format = { probe, load, "shard-*.safetensors", false };

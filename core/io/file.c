@@ -1,0 +1,150 @@
+#include "io/file.h"
+
+#include "base/text.h"
+#include "io/decompress.h"
+#include "io/path.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+/* O_NONBLOCK keeps a FIFO in a checkpoint from hanging the open. */
+enum { OPEN_FLAGS = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY };
+
+void descriptor_close(const int *descriptor)
+{
+    if (*descriptor >= 0)
+        close(*descriptor);
+}
+
+void file_set_init(struct file_set *set)
+{
+    *set = (struct file_set){ .lock = PTHREAD_MUTEX_INITIALIZER, .readable = 0444 };
+}
+
+void file_set_destroy(struct file_set *set)
+{
+    for (struct file *file = set->files; file; file = file->next)
+        descriptor_close(&file->descriptor);
+    zstd_pool_destroy(set->decoders);
+    arena_destroy(&set->arena);
+}
+
+/* The kernel gives the lowest free number, so a high one shows that the process is running out. */
+static bool is_within_budget(int descriptor)
+{
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)descriptor < limit.rlim_cur / 4 * 3;
+}
+
+static struct file *adopt(struct file_set *set, const char *path, int *descriptor, const struct stat *status,
+                          struct error *error)
+{
+    struct file *file = map_get(&set->by_path, path);
+    if (file)
+        return file;
+    if (!(file = arena_new(&set->arena, struct file, error)) ||
+        !(path = arena_string(&set->arena, path, strlen(path), error)) ||
+        !map_put(&set->by_path, &set->arena, path, file, error))
+        return NULL;
+    *file = (struct file){ path, (uint64_t)status->st_size, *status, -1, set, set->files };
+    if (is_within_budget(*descriptor)) {
+        file->descriptor = *descriptor;
+        *descriptor = -1;
+    }
+    set->files = file;
+    if (status->st_mtim.tv_sec > set->newest.tv_sec ||
+        (status->st_mtim.tv_sec == set->newest.tv_sec && status->st_mtim.tv_nsec > set->newest.tv_nsec))
+        set->newest = status->st_mtim;
+    return file;
+}
+
+struct file *file_open(struct file_set *set, const char *path, struct error *error)
+{
+    CLEANUP(descriptor_close) int descriptor = open(path, OPEN_FLAGS);
+    struct stat status;
+    if (descriptor < 0 || fstat(descriptor, &status) != 0) {
+        bool is_absent = errno == ENOENT;
+        error_errno(error, "%s", path);
+        error->kind = is_absent ? ERROR_INCOMPLETE : ERROR_SYSTEM;
+        return NULL;
+    }
+    if (!S_ISREG(status.st_mode))
+        return error_null(error, ERROR_CORRUPT, "%s: is not a regular file", path);
+    mode_t readable = path_readable_by(path, &status);
+
+    pthread_mutex_lock(&set->lock);
+    set->readable &= readable;
+    struct file *file = adopt(set, path, &descriptor, &status, error);
+    pthread_mutex_unlock(&set->lock);
+    return file;
+}
+
+static bool check_unchanged(const struct file *file, int descriptor, struct error *error)
+{
+    const struct stat *then = &file->identity;
+    struct stat now;
+    if (fstat(descriptor, &now) != 0)
+        return error_errno(error, "%s", file->path);
+    if (now.st_ino == then->st_ino && now.st_size == then->st_size &&
+        now.st_mtim.tv_sec == then->st_mtim.tv_sec && now.st_mtim.tv_nsec == then->st_mtim.tv_nsec)
+        return true;
+    error_set(error, ERROR_INCOMPLETE, "%s: changed after it was opened", file->path);
+    return error_hint(error, "Wait until nothing is writing to it, then mount or export again.");
+}
+
+bool file_read(const struct file *file, uint64_t offset, size_t size, void *out, struct error *error)
+{
+    if (offset > file->size || size > file->size - offset)
+        return error_set(error, ERROR_INCOMPLETE, "%s: is cut short at %" PRIu64 " bytes", file->path,
+                         file->size);
+    CLEANUP(descriptor_close) int reopened = file->descriptor < 0 ? open(file->path, OPEN_FLAGS) : -1;
+    int descriptor = file->descriptor < 0 ? reopened : file->descriptor;
+    if (descriptor < 0)
+        return error_errno(error, "%s", file->path);
+
+    size_t done = 0;
+    while (done < size) {
+        ssize_t got = pread(descriptor, (char *)out + done, size - done, (off_t)(offset + done));
+        if (got == 0)
+            break;
+        if (got < 0 && errno != EINTR)
+            return error_errno(error, "%s", file->path);
+        done += got > 0 ? (size_t)got : 0;
+    }
+    /* A write moves the mtime before it moves any byte, so checking afterwards leaves no window. */
+    return check_unchanged(file, descriptor, error) &&
+           (done == size ||
+            error_set(error, ERROR_INCOMPLETE, "%s: is shorter than its stated size", file->path));
+}
+
+void *file_load(const struct file *file, uint64_t offset, uint64_t size, struct arena *arena,
+                struct error *error)
+{
+    /* A size that the file cannot hold fails in file_read, before anything is stored. */
+    void *bytes = arena_array(arena, 1, size <= file->size ? size + 1 : 0, error);
+    return bytes && file_read(file, offset, size, bytes, error) ? bytes : NULL;
+}
+
+void file_prefetch(const struct file *file, uint64_t offset, uint64_t size)
+{
+    if (file->descriptor >= 0 && size)
+        posix_fadvise(file->descriptor, (off_t)offset, (off_t)size, POSIX_FADV_WILLNEED);
+}
+
+bool file_check_downloaded(const struct file *file, struct error *error)
+{
+    char start[1024] = "";
+    if (file->size == 0)
+        return error_set(error, ERROR_INCOMPLETE, "%s: is empty", file->path);
+    if (file->size >= sizeof start)
+        return true;
+    if (!file_read(file, 0, file->size, start, error))
+        return false;
+    if (!text_after(start, "version https://git-lfs"))
+        return true;
+    error_set(error, ERROR_INCOMPLETE, "%s: is a Git LFS pointer, not the file itself", file->path);
+    return error_hint(error, "Run `git lfs pull` in its repository.");
+}

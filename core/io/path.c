@@ -1,0 +1,81 @@
+#include "io/path.h"
+
+#include "base/text.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+const char *path_join(const char *folder, const char *name, struct arena *arena, struct error *error)
+{
+    return arena_format(arena, error, "%s%s%s", folder, text_ends_with(folder, "/") ? "" : "/", name);
+}
+
+const char *path_name(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+const char *path_parent(const char *path, struct arena *arena, struct error *error)
+{
+    size_t size = (size_t)(path_name(path) - path);
+    return arena_string(arena, path, size > 1 ? size - 1 : size, error);
+}
+
+const char *path_resolve(const char *path, struct arena *arena, struct error *error)
+{
+    char real[PATH_MAX];
+    if (realpath(path, real))
+        return arena_string(arena, real, strlen(real), error);
+    error_errno(error, "%s", path);
+    return NULL;
+}
+
+bool path_is_folder(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool path_is_within(const char *path, const char *folder)
+{
+    const char *rest = text_after(path, folder);
+    return rest && (!*rest || *rest == '/' || text_equals(folder, "/"));
+}
+
+bool path_is_safe_to_serve(const char *path)
+{
+    static const char *const hash_stores[] = { "*/models--*/blobs/*", "*/.git/annex/objects/*",
+                                               "*/.dvc/cache/*", NULL };
+    char target[PATH_MAX], folder[PATH_MAX], real_folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%.*s.", (int)(path_name(path) - path), path);
+    if (!realpath(path, target) || !realpath(folder, real_folder))
+        return false;
+    return text_equals(path_name(target), path_name(path)) || path_is_within(target, real_folder) ||
+           text_match_any(target, hash_stores);
+}
+
+/* As read bits, who besides us has the permission whose bit for others is `bit`. */
+static mode_t granted(const struct stat *status, mode_t bit)
+{
+    bool others = status->st_mode & bit, group = status->st_mode & bit << 3;
+    bool our_group = status->st_gid == getegid() ? group : others;
+    return S_IRUSR | (our_group ? S_IRGRP : 0) | (others && group ? S_IROTH : 0);
+}
+
+mode_t path_readable_by(const char *path, const struct stat *own)
+{
+    char real[PATH_MAX];
+    if (!realpath(path, real))
+        return S_IRUSR;
+    mode_t readable = granted(own, S_IROTH);
+    struct stat status;
+    for (char *slash; (slash = strrchr(real, '/')) && slash != real;) {
+        *slash = '\0';
+        readable &= stat(real, &status) == 0 ? granted(&status, S_IXOTH) : S_IRUSR;
+    }
+    return readable;
+}

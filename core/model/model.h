@@ -1,0 +1,58 @@
+/* One opened checkpoint: runs the stages in order, and owns all that they make. */
+#pragma once
+
+#include "ckptfs.h"
+#include "engine/engine.h"
+#include "format/locate.h"
+
+#include <cJSON.h>
+
+/* A folder that may supply the config, the tokenizer or frozen weights. */
+struct place {
+    const struct folder *folder;
+    bool is_another_model; /* as its config shows */
+};
+
+struct model {
+    const struct ckptfs_options *options;
+    struct arena arena;
+    struct file_set files;
+    struct engine engine;
+    struct location location;
+
+    VECTOR(struct place) places; /* in the order of search */
+    const struct folder *base_folder;
+    const char *base_name; /* as the checkpoint's own files give it, found or not */
+    struct catalog *base;  /* its weights, or NULL */
+    struct error base_error;
+
+    cJSON *likely_config; /* the first in the order of search, for readers that need one */
+    cJSON *config;
+    const struct folder *config_folder;
+    const char *config_origin, *tokenizer_origin;
+
+    struct catalog *trained; /* under the model's own names, at the highest precision */
+    struct catalog *served;  /* what model.safetensors holds */
+    struct node *root;
+
+    mode_t readable;
+    struct timespec modified;
+};
+
+/* Call model_close whether or not it succeeds. For a run that is served lazily, it stops once the source
+ * is known to be one, and leaves `root` NULL. */
+bool model_open(struct model *model, const char *source, const struct ckptfs_options *options,
+                struct error *error);
+void model_close(struct model *model);
+
+/* surroundings.c */
+bool model_find_places(struct model *model, struct error *error);
+bool model_choose_config(struct model *model, struct error *error);
+bool model_add_companions(struct model *model, struct error *error);
+
+/* naming.c. The first works on `trained`; the second takes `served` to what save_pretrained would write. */
+bool model_settle_names(struct model *model, struct error *error);
+bool model_give_hub_names(struct model *model, struct error *error);
+
+/* describe.c */
+cJSON *model_describe(const struct model *model, bool lists_tensors, struct error *error);

@@ -1,0 +1,48 @@
+#include "transform/transform.h"
+
+#include "base/text.h"
+
+static bool check_real(const struct tensor *tensor, struct error *error)
+{
+    if (text_ends_with(tensor->name, "_flat_param") || text_ends_with(tensor->name, "flat_param_0")) {
+        error_set(error, ERROR_UNSUPPORTED, "%s is a flattened FSDP unit, and not a parameter", tensor->name);
+        return error_hint(error, "Name the folder that holds every rank's pytorch_model_fsdp_rank*.bin.");
+    }
+    /* A weight that is empty by design has two dimensions, or is one that an optimizer lists. */
+    if (tensor->values && !tensor->is_own_parameter && text_ends_with(tensor->name, ".weight") &&
+        shape_equals(&tensor->values->shape, SHAPE(0))) {
+        error_set(error, ERROR_UNSUPPORTED,
+                  "%s is an empty placeholder, as ZeRO-3 leaves when it does not gather", tensor->name);
+        return error_hint(
+            error,
+            "The weights are in the checkpoint's global_step* folder. Name the folder that holds that one.");
+    }
+    return true;
+}
+
+static bool all_start_with(const struct catalog *catalog, const char *prefix)
+{
+    vector_each (tensor, &catalog->tensors)
+        if (!text_after((*tensor)->name, prefix))
+            return false;
+    return true;
+}
+
+bool transform_unwrap(struct catalog *catalog, struct error *error)
+{
+    static const char wrapper[] = "module.";
+    if (!catalog->tensors.count && !catalog->omits_frozen)
+        return error_set(error, ERROR_UNSUPPORTED, "holds no tensors");
+    vector_each (tensor, &catalog->tensors)
+        if (!check_real(*tensor, error))
+            return false;
+    while (catalog->tensors.count && all_start_with(catalog, wrapper)) {
+        vector_each (tensor, &catalog->tensors)
+            (*tensor)->name = text_after((*tensor)->name, wrapper);
+        vector_each (path, &catalog->modules)
+            *path = text_after(*path, wrapper) ? text_after(*path, wrapper) : "";
+        if (!catalog_reindex(catalog, error))
+            return false;
+    }
+    return true;
+}

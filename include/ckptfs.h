@@ -1,0 +1,96 @@
+/* A sharded checkpoint as a Hugging Face model folder. The command line and the FUSE adapter use only
+ * this interface. Every function but ckptfs_close may be called from many threads at once. */
+#ifndef CKPTFS_H
+#define CKPTFS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/stat.h>
+
+/* Also the command's exit statuses. */
+enum ckptfs_status {
+    CKPTFS_OK = 0,
+    CKPTFS_FAILED = 1,
+    CKPTFS_USAGE = 2,
+    CKPTFS_INCOMPLETE = 3, /* a later try may work */
+};
+
+/* A function that fails returns false or NULL and fills this. The texts are safe to show on a terminal. */
+struct ckptfs_error {
+    enum ckptfs_status status;
+    char message[1024]; /* the file and the cause */
+    char hint[512];     /* the next step, on one or more lines; may be empty */
+};
+
+enum ckptfs_dtype {
+    CKPTFS_DTYPE_AUTO,
+    CKPTFS_DTYPE_MASTER,
+    CKPTFS_DTYPE_FP32,
+    CKPTFS_DTYPE_BF16,
+    CKPTFS_DTYPE_FP16
+};
+enum ckptfs_names { CKPTFS_NAMES_HUB, CKPTFS_NAMES_TRAINED };
+
+#define CKPTFS_NEVER_SPLIT UINT64_MAX
+
+/* Zero is the default of each. ckptfs(1) describes them. The texts must outlive the checkpoint. */
+struct ckptfs_options {
+    enum ckptfs_dtype dtype;
+    enum ckptfs_names names;
+    const char *base, *config, *tokenizer, *tag, *key, *strip_prefix, *adapter_config;
+    double lora_alpha;
+    const char *const *also;
+    size_t also_count;
+    uint64_t max_shard_bytes;
+    unsigned threads;
+    bool hides_param_groups;
+    bool is_served_lazily; /* as by a mount: a run shows all its checkpoints, and fp16 overflow is sought at
+                              once */
+};
+
+struct ckptfs;
+struct ckptfs_node; /* a file, folder or link, valid until ckptfs_close */
+struct ckptfs_reader;
+
+const char *ckptfs_version(void);
+/* The instruction set that this machine's kernels use. */
+const char *ckptfs_kernels(void);
+/* Replaces control characters and broken UTF-8, so that text from a checkpoint can go to a terminal. */
+void ckptfs_make_printable(char *text);
+
+/* Reads the metadata, and refuses a checkpoint that is incomplete or does not determine its weights. */
+struct ckptfs *ckptfs_open(const char *source, const struct ckptfs_options *options,
+                           struct ckptfs_error *error);
+void ckptfs_close(struct ckptfs *checkpoint);
+
+/* What `ckptfs info --json` prints. The caller frees it. */
+char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struct ckptfs_error *error);
+unsigned ckptfs_threads(const struct ckptfs *checkpoint);
+/* Whether a mount on this folder would hide files that the checkpoint is read from. */
+bool ckptfs_reads_below(const struct ckptfs *checkpoint, const char *folder);
+
+const struct ckptfs_node *ckptfs_root(const struct ckptfs *checkpoint);
+/* Gives the node to look into: for a run's checkpoint, the first call opens it. */
+const struct ckptfs_node *ckptfs_enter(struct ckptfs *checkpoint, const struct ckptfs_node *folder,
+                                       struct ckptfs_error *error);
+/* These take an entered folder, and return NULL if it has no such entry. */
+const struct ckptfs_node *ckptfs_lookup(const struct ckptfs_node *folder, const char *name);
+const struct ckptfs_node *ckptfs_entry(const struct ckptfs_node *folder, size_t index);
+
+const char *ckptfs_name(const struct ckptfs_node *node);
+const char *ckptfs_link_target(const struct ckptfs_node *link);
+void ckptfs_stat(const struct ckptfs_node *node, struct stat *status);
+
+struct ckptfs_reader *ckptfs_reader_open(const struct ckptfs_node *file, struct ckptfs_error *error);
+void ckptfs_reader_close(struct ckptfs_reader *reader);
+/* Gives every byte of the range that lies inside the file, and leaves their number in `*size`; or fails. */
+bool ckptfs_read(struct ckptfs_reader *reader, uint64_t offset, size_t *size, void *out,
+                 struct ckptfs_error *error);
+
+/* Writes the folder to disk. It appears whole and flushed, or not at all. */
+bool ckptfs_export(struct ckptfs *checkpoint, const char *folder, struct ckptfs_error *error);
+/* Makes a running export clean up and fail. Safe to call from a signal handler. */
+void ckptfs_interrupt(struct ckptfs *checkpoint);
+
+#endif

@@ -1,0 +1,149 @@
+#include "cli.h"
+#include "server.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+static int run_unmount(struct invocation *invocation)
+{
+    struct ckptfs_error error;
+    return server_unmount(invocation->operands[0], &error) ? CKPTFS_OK : report_error(&error);
+}
+
+static void close_checkpoint(struct ckptfs **checkpoint)
+{
+    ckptfs_close(*checkpoint);
+}
+
+#define OPENED __attribute__((cleanup(close_checkpoint))) struct ckptfs
+
+static struct ckptfs *volatile exporting;
+static volatile sig_atomic_t caught_signal;
+
+static void interrupt_export(int number)
+{
+    caught_signal = number;
+    ckptfs_interrupt(exporting);
+}
+
+static void handle_stop_signals(void (*handler)(int))
+{
+    static const int numbers[] = { SIGINT, SIGTERM, SIGHUP };
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
+        struct sigaction before;
+        if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN) /* as under nohup */
+            sigaction(numbers[i], &(struct sigaction){ .sa_handler = handler }, NULL);
+    }
+}
+
+static int run_export(struct invocation *invocation)
+{
+    struct ckptfs_error error;
+    invocation->options.hides_param_groups |= !invocation->wants_param_groups;
+    OPENED *checkpoint = exporting = ckptfs_open(invocation->operands[0], &invocation->options, &error);
+    if (!checkpoint)
+        return report_error(&error);
+    signal(SIGXFSZ, SIG_IGN); /* a file size limit is then a failed write, which cleans up */
+    handle_stop_signals(interrupt_export);
+    bool is_done = ckptfs_export(checkpoint, invocation->operands[1], &error);
+    handle_stop_signals(SIG_DFL);
+    if (is_done) {
+        report_checkpoint(checkpoint, invocation->operands[1]);
+        return CKPTFS_OK;
+    }
+    int status = report_error(&error);
+    if (caught_signal)
+        raise(caught_signal);
+    return status;
+}
+
+static const struct ckptfs_node *find_file(const struct ckptfs *checkpoint, const char *path)
+{
+    const struct ckptfs_node *node = ckptfs_root(checkpoint);
+    char *copy = strdup(path), *rest;
+    struct stat status;
+    for (const char *name = copy ? strtok_r(copy, "/", &rest) : NULL; name && node;
+         name = strtok_r(NULL, "/", &rest))
+        node = strcmp(name, ".") == 0 ? node : ckptfs_lookup(node, name);
+    free(copy);
+    if (node)
+        ckptfs_stat(node, &status);
+    return node && S_ISREG(status.st_mode) ? node : NULL;
+}
+
+static int run_cat(struct invocation *invocation)
+{
+    static char buffer[1 << 20];
+    struct ckptfs_error error;
+    OPENED *checkpoint = ckptfs_open(invocation->operands[0], &invocation->options, &error);
+    if (!checkpoint)
+        return report_error(&error);
+    report_checkpoint(checkpoint, NULL);
+    const struct ckptfs_node *file = find_file(checkpoint, invocation->operands[1]);
+    if (!file)
+        return report(CKPTFS_FAILED, "the model folder has no file %s; `ckptfs info` lists its files",
+                      invocation->operands[1]);
+    struct ckptfs_reader *reader = ckptfs_reader_open(file, &error);
+    bool is_good = reader != NULL;
+    size_t size = sizeof buffer;
+    for (uint64_t offset = 0; is_good && size && !ferror(stdout); offset += size)
+        if ((is_good = ckptfs_read(reader, offset, &size, buffer, &error)))
+            fwrite(buffer, 1, size, stdout);
+    ckptfs_reader_close(reader);
+    return is_good ? CKPTFS_OK : report_error(&error);
+}
+
+static int run_info(struct invocation *invocation)
+{
+    struct ckptfs_error error;
+    OPENED *checkpoint = ckptfs_open(invocation->operands[0], &invocation->options, &error);
+    char *json = checkpoint ? ckptfs_describe(checkpoint, invocation->wants_tensors, &error) : NULL;
+    if (!json)
+        return report_error(&error);
+    if (invocation->wants_json)
+        fputs(json, stdout);
+    else
+        print_description(json);
+    free(json);
+    return CKPTFS_OK;
+}
+
+const struct command commands[] = {
+    { "mount", "SRC DIR", "show the checkpoint SRC as a model folder at DIR", MOUNT, 2, run_mount },
+    { "unmount", "DIR", "unmount DIR, or say which processes keep it busy", UNMOUNT, 1, run_unmount },
+    { "export", "SRC DIR", "write the same folder to disk, without FUSE", EXPORT, 2, run_export },
+    { "cat", "SRC FILE", "write one of the folder's files to standard output", CAT, 2, run_cat },
+    { "info", "SRC", "describe the checkpoint", INFO, 1, run_info },
+    { 0 },
+};
+
+/* A source that stays open survives its deletion, and a checkpoint may have thousands. */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+int main(int count, char **arguments)
+{
+    static struct invocation invocation;
+    int status = CKPTFS_OK;
+    if (!invocation_parse(&invocation, count, arguments))
+        return CKPTFS_USAGE;
+    raise_descriptor_limit();
+    if (invocation.wants_help)
+        print_help(invocation.command);
+    else if (invocation.wants_version)
+        printf("ckptfs %s (%s)\n", ckptfs_version(), ckptfs_kernels());
+    else
+        status = invocation.command->run(&invocation);
+    if (fflush(stdout) != 0 || ferror(stdout))
+        return report(CKPTFS_FAILED, "cannot write to standard output: %s", strerror(errno));
+    return status;
+}

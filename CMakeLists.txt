@@ -22,7 +22,7 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(FUSE REQUIRED IMPORTED_TARGET fuse3>=3.10)
 pkg_check_modules(CJSON REQUIRED IMPORTED_TARGET libcjson)
-pkg_check_modules(CORE_LIBRARIES REQUIRED IMPORTED_TARGET zlib libzstd libxxhash>=0.8)
+pkg_check_modules(CORE_LIBRARIES REQUIRED IMPORTED_TARGET zlib libzstd libxxhash>=0.8 libpcre2-8 yaml-0.1)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS core/*.c)
 add_library(ckptfs-core STATIC ${core_sources})

@@ -1,0 +1,46 @@
+"""Where things are, and the small helpers that the tests share."""
+
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+import casecheck
+
+ROOT = Path(__file__).resolve().parent.parent
+BINARY = Path(os.environ.get("CKPTFS", ROOT / "build/ckptfs")).resolve()
+CASES = ROOT / "tests/cases"
+SAMPLE = CASES / "zero3-w3-bf16-trainer-llama-tied"
+AS_TRAINED = ("--dtype", "master", "--names", "trained")
+
+
+def facts(case):
+    return json.loads((case / "case.json").read_text())
+
+
+def copy_folder(source, target):
+    """A writable copy, with the modes of new files."""
+    shutil.copytree(source, target, copy_function=shutil.copyfile)
+    for folder, _, _ in os.walk(target):
+        os.chmod(folder, 0o755)
+    return target
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_weights(folder, answer=SAMPLE / "hub/model.safetensors"):
+    assert casecheck.load(folder / "model.safetensors") == casecheck.load(answer)
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.002)

@@ -66,7 +66,6 @@ def save_lazy_signs() -> Answer:
     weights = {
         "weight": weight,
         "negated": torch._neg_view(weight),  # the same storage, offset, shape and strides, yet no tie
-        "negated_integers": torch._neg_view(torch.arange(-3, 4, dtype=torch.int32)),
         "conjugated": spectrum.conj(),
         "both": torch._neg_view(spectrum.conj()),
         "imaginary": spectrum.clone().conj().imag,
@@ -91,12 +90,11 @@ def save_plain() -> Answer:
     return Answer(weights, TIE)
 
 
-def save_big_endian() -> Answer:
+def save_big_endian() -> None:
     weights = {"weight": torch.randn(3, 5), "counts": torch.arange(300, 305), "short": torch.tensor([258]).short()}
     with patch.object(sys, "byteorder", "big"):
         torch.save({name: torch.from_numpy(t.numpy().byteswap()) for name, t in weights.items()}, FILE)
     assert all(torch.equal(weights[name], tensor) for name, tensor in torch.load(FILE).items())
-    return Answer(weights)
 
 
 def save_beside_weights(make: Callable[[], Tensor]) -> None:
@@ -138,7 +136,8 @@ CASES = [
     Case("torch-zip-v1.13", "A zip with no byteorder, .format_version or serialization_id.",
          "torch", save_plain, version="1.13.1"),
     Case("torch-big-endian", "byteorder is big: the storages were swapped before saving, and torch.load undoes it.",
-         "torch", save_big_endian, synthetic=True),
+         "torch", save_big_endian, synthetic=True, refused="Big-endian files are not read."),
+    odd_tensor_case("negated-integer", lambda: torch._neg_view(torch.arange(7)), "Negated integers are not read."),
     odd_tensor_case("quantized", lambda: torch.quantize_per_tensor(torch.randn(3, 5), 0.1, 2, torch.qint8),
                     "safetensors has no type for integers with a scale and a zero point."),
     odd_tensor_case("sparse", lambda: torch.eye(3).to_sparse(), "The tensor is stored as indices and values."),

@@ -33,12 +33,20 @@ def judge_case(case: Case, checks: list[str]) -> str:
     return max((verdict for verdict, _ in findings), key=VERDICTS.index)
 
 
+def untied_bert_bias(case: Case) -> list[str]:
+    """transformers 4 drops this tied bias even from an untied BERT, which transformers 5 then leaves at zero."""
+    bias, weight = "cls.predictions.decoder.bias", "cls.predictions.decoder.weight"
+    tied = {name for names in case.tied for name in names}
+    return [bias] if bias in tied and weight not in tied else []
+
+
 def compare(ckptfs: Path, folders: Iterable[Path], checks: list[str]) -> bool:
     """Returns whether there were cases, and every one was right or refused."""
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for folder in folders:
         if (folder / "case.json").exists():
             case = Case(folder, ckptfs, export=True)
+            case.also_kept = untied_bert_bias(case)
             totals[case.facts["producer"]][judge_case(case, checks)] += 1
         else:
             print(f"{UNTRAINED} {folder}")

@@ -120,8 +120,7 @@ static const struct array *join_partitions(const struct expert_group *group, uin
     return array_concat(parts.items, parts.count, 0, loader->arena, loader->error);
 }
 
-/* The last parameter lies in the last partition, where the two orders of ranks differ for any expert rank
- * but the last; there the first parameter tells. */
+/* The two orders of ranks differ in the last partition, or else in the first. */
 static bool matches_working_copies(struct slice *slice, const struct array *flat, const slot_list *slots,
                                    bool *match)
 {
@@ -140,19 +139,32 @@ static bool matches_working_copies(struct slice *slice, const struct array *flat
     return true;
 }
 
-/* Either only tests an order of ranks, or, with `index` set, places the masters by it. */
-static bool walk_expert_ranks(struct expert_group *group, const slot_list *local, bool is_data_first,
-                              int index, bool *match)
+static bool find_slots(struct expert_group *group, uint64_t expert_rank, const struct array *flat,
+                       const slot_list *local, slot_list *slots, bool *match)
 {
-    *match = true;
-    for (uint64_t expert_rank = 0; *match && expert_rank < group->expert_ranks; expert_rank++) {
+    if (!local)
+        return zero_find_slots_by_values(group->slice, flat, 2 * group->partitions - 1, NULL, slots, match);
+    return number_globally(group, expert_rank, local, slots) &&
+           matches_working_copies(group->slice, flat, slots, match);
+}
+
+/* Places the masters only if every expert rank's bear out this order of ranks. */
+static bool try_order(struct expert_group *group, const slot_list *local, bool is_data_first, int index,
+                      bool *match)
+{
+    struct slice *slice = group->slice;
+    struct {
+        const struct array *flat;
         slot_list slots;
-        const struct array *flat = join_partitions(group, expert_rank, is_data_first);
-        if (!flat || !number_globally(group, expert_rank, local, &slots) ||
-            !(index == NO_GROUP ? matches_working_copies(group->slice, flat, &slots, match)
-                                : zero_place_slots(group->slice, flat, &slots, index)))
+    } *ranks = arena_array(slice->scratch, group->expert_ranks, sizeof *ranks, slice->loader->error);
+    *match = true;
+    for (uint64_t rank = 0; *match && rank < group->expert_ranks; rank++)
+        if (!ranks || !(ranks[rank].flat = join_partitions(group, rank, is_data_first)) ||
+            !find_slots(group, rank, ranks[rank].flat, local, &ranks[rank].slots, match))
             return false;
-    }
+    for (uint64_t rank = 0; *match && rank < group->expert_ranks; rank++)
+        if (!zero_place_slots(slice, ranks[rank].flat, &ranks[rank].slots, index))
+            return false;
     return true;
 }
 
@@ -163,7 +175,7 @@ bool zero_place_experts(struct slice *slice, size_t index, uint64_t partitions, 
         return error_set(slice->loader->error, ERROR_CORRUPT,
                          "%s: group %zu is not cut evenly among the ranks", optimizer->first.file->path,
                          index);
-    if (!slots->count)
+    if (slots && !slots->count)
         return true;
     /* The config that picks the order may have been saved as only a path, so the values confirm it. */
     struct expert_group group = {
@@ -173,11 +185,13 @@ bool zero_place_experts(struct slice *slice, size_t index, uint64_t partitions, 
         value_get(value_get(slice->model.root, "ds_config"), "use_data_before_expert_parallelism"), 0);
     for (int attempt = 0; attempt < 2; attempt++, is_data_first = !is_data_first) {
         bool match;
-        if (!walk_expert_ranks(&group, slots, is_data_first, NO_GROUP, &match))
+        if (!try_order(&group, slots, is_data_first, (int)index, &match))
             return false;
         if (match)
-            return walk_expert_ranks(&group, slots, is_data_first, (int)index, &match);
+            return true;
     }
+    if (!slots)
+        return zero_lose_nameless_masters(slice);
     return error_set(slice->loader->error, ERROR_CORRUPT,
                      "%s: the masters of group %zu do not match the expert files: they are not from one save",
                      slice->folder->path, index);

@@ -1,8 +1,6 @@
 /* Stages 1 and 2, and BF16_Optimizer: each group is one flat buffer, cut into equal parts by rank. */
 #include "format/deepspeed/zero.h"
 
-#include "catalog/sample.h"
-
 bool zero_place_slots(struct slice *slice, const struct array *flat, const slot_list *slots, int group)
 {
     struct loader *loader = slice->loader;
@@ -12,69 +10,6 @@ bool zero_place_slots(struct slice *slice, const struct array *flat, const slot_
                              group))
             return false;
     return true;
-}
-
-/* The working copies that share one storage. */
-struct storage_group {
-    const struct stored_tensor *first;
-    slot_list slots;
-    uint64_t end;
-};
-
-typedef VECTOR(struct storage_group *) storage_groups;
-
-static bool group_by_storage(struct slice *slice, storage_groups *groups)
-{
-    struct error *error = slice->loader->error;
-    struct map by_storage = { 0 };
-    vector_each (each, &slice->state->catalog->tensors) {
-        const struct stored_tensor *origin = map_get(&slice->state->origins, (*each)->name);
-        if (!origin || (*each)->tied_to || (*each)->group != NO_GROUP || !shape_count(&origin->shape))
-            continue;
-        const char *key = arena_format(slice->scratch, error, "%p %" PRIu64, (const void *)origin->blob.file,
-                                       origin->blob.offset);
-        struct storage_group *group = key ? map_get(&by_storage, key) : NULL;
-        if (!group && (!key || !(group = arena_new(slice->scratch, struct storage_group, error)) ||
-                       !map_put(&by_storage, slice->scratch, key, group, error) ||
-                       !vector_push(slice->scratch, groups, group, error)))
-            return false;
-        struct slot slot = { (*each)->name, origin->shape, origin->offset };
-        group->first = group->first ? group->first : origin;
-        group->end = max_u64(group->end, slot.start + shape_count(&slot.shape));
-        if (!vector_push(slice->scratch, &group->slots, slot, error))
-            return false;
-    }
-    return true;
-}
-
-static bool mirrors_storage(struct slice *slice, const struct array *flat, const struct storage_group *group,
-                            bool *match)
-{
-    struct error *error = slice->loader->error;
-    const struct array *storage = array_blob(&group->first->blob, group->first->dtype, slice->scratch, error);
-    const struct array *working = array_range(storage, 0, SHAPE(group->end), slice->scratch, error);
-    const struct array *master = array_range(flat, 0, SHAPE(group->end), slice->scratch, error);
-    return working && master && array_samples_match(master, working, slice->loader->read, match, error);
-}
-
-bool zero_place_by_storage(struct slice *slice, const struct array *flat, uint64_t max_padding, int group,
-                           bool *is_placed)
-{
-    storage_groups groups = { 0 };
-    const struct storage_group *found = NULL;
-    size_t matches = 0;
-    if (!group_by_storage(slice, &groups))
-        return false;
-    vector_each (each, &groups) {
-        bool match = false;
-        if ((*each)->end <= flat->count && flat->count - (*each)->end <= max_padding &&
-            !mirrors_storage(slice, flat, *each, &match))
-            return false;
-        found = match ? *each : found;
-        matches += match;
-    }
-    *is_placed = matches == 1 || flat->count == 0;
-    return matches != 1 || zero_place_slots(slice, flat, &found->slots, group);
 }
 
 /* With zero_optimization.parameter_alignment, padding follows each parameter. */
@@ -109,12 +44,13 @@ static bool check_offsets(struct slice *slice, const slot_list *slots, uint64_t 
     return true;
 }
 
-static bool place_listed(struct slice *slice, size_t group, slot_list *slots)
+/* `slots` is NULL if the group's names were not saved. */
+static bool place_group(struct slice *slice, size_t group, slot_list *slots)
 {
     struct loader *loader = slice->loader;
     const struct zero_optimizer *optimizer = &slice->optimizer;
-    uint64_t end, ranks = optimizer->ranks;
-    if (!insert_alignment(slice, group, slots, &end))
+    uint64_t end = 0, ranks = optimizer->ranks, max_padding = 2 * ranks - 1;
+    if (slots && !insert_alignment(slice, group, slots, &end))
         return false;
     uint64_t partitions = (uint64_t)value_integer(
         value_at(value_get(optimizer->state, "partition_count"), group), (int64_t)ranks);
@@ -125,28 +61,20 @@ static bool place_listed(struct slice *slice, size_t group, slot_list *slots)
                                             loader->arena, loader->error);
     if (!flat)
         return error_prefix(loader->error, "%s: group %zu", slice->folder->path, group);
+    if (!slots) {
+        slot_list found;
+        bool is_found;
+        return zero_find_slots(slice, flat, max_padding, &optimizer->mapped[group], &found, &is_found) &&
+               (is_found ? zero_place_slots(slice, flat, &found, (int)group)
+                         : zero_lose_nameless_masters(slice));
+    }
     /* Saved masters may lose their padding, but never a real element. */
-    if (flat->count < end || flat->count - end >= 2 * ranks)
+    if (flat->count < end || flat->count - end > max_padding)
         return error_set(loader->error, ERROR_CORRUPT,
                          "%s: group %zu has %" PRIu64 " elements, but the optimizer files hold %" PRIu64
                          ": they are not from one save",
                          slice->model.file->path, group, end, flat->count);
     return check_offsets(slice, slots, end) && zero_place_slots(slice, flat, slots, (int)group);
-}
-
-static bool place_unlisted(struct slice *slice, size_t group)
-{
-    struct loader *loader = slice->loader;
-    const struct zero_optimizer *optimizer = &slice->optimizer;
-    const struct array *flat = array_concat(optimizer->parts[group].items, optimizer->parts[group].count, 0,
-                                            loader->arena, loader->error);
-    bool is_placed;
-    if (!flat || !zero_place_by_storage(slice, flat, 2 * optimizer->ranks - 1, (int)group, &is_placed))
-        return error_prefix(loader->error, "%s: group %zu", slice->folder->path, group);
-    return is_placed ||
-           zero_lose_masters(
-               slice,
-               "nothing records which parameters the masters belong to, and their values do not show it");
 }
 
 bool zero_place_flat_groups(struct slice *slice)
@@ -162,11 +90,11 @@ bool zero_place_flat_groups(struct slice *slice)
         bool is_placed;
         if (value_is_list(shapes))
             is_placed =
-                zero_read_slots(slice, value_at(shapes, group), &slots) && place_listed(slice, group, &slots);
+                zero_read_slots(slice, value_at(shapes, group), &slots) && place_group(slice, group, &slots);
         else if (slice->is_pipeline && mapped->count)
-            is_placed = zero_shape_mapped_slots(slice, mapped) && place_listed(slice, group, mapped);
+            is_placed = zero_shape_mapped_slots(slice, mapped) && place_group(slice, group, mapped);
         else
-            is_placed = place_unlisted(slice, group);
+            is_placed = place_group(slice, group, NULL);
         if (!is_placed)
             return false;
     }

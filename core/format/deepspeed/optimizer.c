@@ -24,10 +24,11 @@ static const struct value *inner_of(const struct value *state)
     return inner ? inner : value_get(state, "optimizer_state_dict");
 }
 
-static int64_t count_ranks(const struct value *state)
+static int64_t count_ranks(const struct slice *slice, const struct value *state)
 {
     const struct value *counts = value_get(state, "partition_count");
-    int64_t ranks = value_integer(counts, 0);
+    /* The first stage 1 did not always say. */
+    int64_t ranks = value_integer(counts ? counts : value_get(slice->model.root, "dp_world_size"), 0);
     for (size_t i = 0; i < value_length(counts); i++)
         if (value_integer(value_at(counts, i), 0) > ranks)
             ranks = value_integer(value_at(counts, i), 0);
@@ -40,11 +41,11 @@ static const struct value *step_of(const struct value *inner)
     return value_get(elastic ? elastic : value_item(value_get(inner, "state"), 0), "step");
 }
 
-static bool check_same_save(const struct zero_optimizer *optimizer, const struct value *root,
-                            struct error *error)
+static bool check_same_save(const struct slice *slice, const struct value *root, struct error *error)
 {
+    const struct zero_optimizer *optimizer = &slice->optimizer;
     const struct value *state = value_get(root, "optimizer_state_dict"), *inner = inner_of(state);
-    struct value ranks = { .kind = VALUE_INTEGER, .integer = count_ranks(state) };
+    struct value ranks = { .kind = VALUE_INTEGER, .integer = count_ranks(slice, state) };
     struct value first_ranks = { .kind = VALUE_INTEGER, .integer = (int64_t)optimizer->ranks };
     if (!masters_of(state) || value_length(masters_of(state)) != optimizer->flat_count)
         return error_set(error, ERROR_CORRUPT, "has other parameter groups than the first rank's file");
@@ -66,7 +67,11 @@ static const struct array *read_swapped(struct slice *slice, size_t rank, const 
     if (strchr(id, '/'))
         return error_null(loader->error, ERROR_CORRUPT, "names the swap file %s, which is outside its folder",
                           id);
-    const char *relative = arena_format(slice->scratch, loader->error, "offloaded_tensors/rank%02zu", rank);
+    /* Before 0.18.0 all ranks shared one folder and the same names, so only a single rank's is whole. */
+    bool is_shared = slice->optimizer.ranks == 1 && zero_version_is_before(slice, 18, 0);
+    const char *relative =
+        is_shared ? "offloaded_tensors"
+                  : arena_format(slice->scratch, loader->error, "offloaded_tensors/rank%02zu", rank);
     const char *name = arena_format(slice->scratch, loader->error, "%s.tensor.swp", id);
     const struct folder *folder =
         relative && name ? folder_open_relative(slice->folder, relative, slice->scratch, loader->error)
@@ -142,7 +147,7 @@ static bool visit_rank(void *context, size_t rank, const struct torch_file *file
 {
     struct slice *slice = context;
     struct zero_optimizer *optimizer = &slice->optimizer;
-    if (!zero_check_file_name(file, error) || !check_same_save(optimizer, file->root, error))
+    if (!zero_check_file_name(file, error) || !check_same_save(slice, file->root, error))
         return false;
     const struct value *state = value_get(file->root, "optimizer_state_dict");
     const struct value *mappings = zero_param_shapes(slice) ? NULL : value_get(state, "param_slice_mappings");
@@ -164,7 +169,7 @@ bool zero_read_optimizer(struct slice *slice)
         return false;
     optimizer->state = value_get(optimizer->first.root, "optimizer_state_dict");
     optimizer->inner = inner_of(optimizer->state);
-    optimizer->ranks = (uint64_t)count_ranks(optimizer->state);
+    optimizer->ranks = (uint64_t)count_ranks(slice, optimizer->state);
     optimizer->flat_count = value_length(masters_of(optimizer->state));
     if (!masters_of(optimizer->state))
         return error_set(loader->error, ERROR_UNSUPPORTED,

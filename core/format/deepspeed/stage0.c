@@ -1,8 +1,11 @@
 /* Without optimizer files the model file has the whole model, and any masters are in it too. */
 #include "format/deepspeed/zero.h"
 
-#include "catalog/sample.h"
+#include "base/text.h"
 #include "container/torch_tensor.h"
+#include "format/groups.h"
+
+#include <string.h>
 
 static const struct array *read_master(struct slice *slice, const struct value *value)
 {
@@ -13,85 +16,78 @@ static const struct array *read_master(struct slice *slice, const struct value *
     return NULL;
 }
 
-static bool place_fused(struct slice *slice, const struct value *flats, bool *are_placed)
+static bool place_master(struct slice *slice, const struct value *value, bool is_flat, int group,
+                         bool *is_placed)
 {
-    for (size_t group = 0; *are_placed && group < value_length(flats); group++) {
-        const struct array *flat = read_master(slice, value_at(flats, group));
-        if (!flat || !zero_place_by_storage(slice, flat, 0, (int)group, are_placed))
-            return false;
-    }
-    return true;
+    const struct array *master = read_master(slice, value);
+    slot_list slots;
+    return master &&
+           (is_flat ? zero_find_slots : zero_find_slots_by_values)(slice, master, 0, NULL, &slots,
+                                                                   is_placed) &&
+           (!*is_placed || zero_place_slots(slice, master, &slots, group));
 }
 
-static const char *describe_values(struct slice *slice, const struct array *array)
+/* A fused optimizer has one flat master per group, and an unfused one a list of whole ones. */
+static bool place_optimizer(struct slice *slice, const struct value *optimizer, bool is_first,
+                            bool *are_placed)
 {
-    uint64_t digest;
-    if (!array || !array_sample(array, slice->loader->read, &digest, slice->loader->error))
-        return NULL;
-    return arena_format(slice->scratch, slice->loader->error, "%s %" PRIx64, shape_text(&array->shape).text,
-                        digest);
-}
-
-/* Unfused masters are whole but nameless: each is the one working copy that it rounds to. */
-static bool place_unfused(struct slice *slice, const struct value *groups, bool *are_placed)
-{
-    static const struct tensor ambiguous;
-    struct error *error = slice->loader->error;
-    struct map by_values = { 0 };
-    enum dtype working_dtype = catalog_main_dtype(slice->state->catalog);
-    vector_each (each, &slice->state->catalog->tensors) {
-        const char *key = (*each)->tied_to ? "" : describe_values(slice, (*each)->values);
-        if (!key ||
-            !map_put(&by_values, slice->scratch, key, map_get(&by_values, key) ? &ambiguous : *each, error))
-            return false;
+    const struct value *fused = value_get(optimizer, "fp32_groups_flat"),
+                       *groups = fused ? fused : value_get(optimizer, "fp32_groups");
+    const struct value *inner = value_get(optimizer, "optimizer_state_dict");
+    for (size_t group = 0; group < value_length(groups); group++) {
+        const struct value *masters = value_at(groups, group);
+        if (!is_first && !value_integer(value_get(groups_at(inner, group), "moe"), 0))
+            continue;
+        for (size_t i = 0; *are_placed && i < (fused ? 1 : value_length(masters)); i++)
+            if (!place_master(slice, fused ? masters : value_at(masters, i), fused != NULL, (int)group,
+                              are_placed))
+                return false;
     }
-    for (size_t group = 0; group < value_length(groups); group++)
-        for (size_t i = 0; *are_placed && i < value_length(value_at(groups, group)); i++) {
-            const struct array *master = read_master(slice, value_at(value_at(groups, group), i));
-            const char *key =
-                describe_values(slice, array_cast(master, working_dtype, slice->scratch, error));
-            if (!key)
-                return false;
-            const struct tensor *tensor = map_get(&by_values, key);
-            *are_placed = tensor && tensor != &ambiguous;
-            if (*are_placed && !zero_set_master(slice, tensor->name, master, (int)group))
-                return false;
-        }
-    return true;
+    return !groups || zero_add_groups(slice, inner, value_length(groups));
 }
 
 /* With experts, each expert rank saves the optimizer's state in a file of its own. */
-static bool find_optimizer(struct slice *slice, const struct value **optimizer)
+static bool list_optimizers(struct slice *slice, text_list *paths)
 {
-    const struct folder_entry *expert_file =
-        folder_match(slice->folder, "expp_rank_#_mp_rank_#_optim_states.pt");
-    struct torch_file file = slice->model;
-    if (expert_file && !torch_file_open(&file, slice->loader->files, expert_file->path, slice->scratch,
-                                        slice->loader->error))
-        return false;
-    *optimizer = value_get(file.root, "optimizer");
+    uint64_t numbers[2];
+    vector_each (entry, &slice->folder->entries)
+        if (text_match(entry->name, "expp_rank_#_mp_rank_#_optim_states.pt", numbers) &&
+            numbers[1] == slice->index &&
+            !vector_push(slice->scratch, paths, entry->path, slice->loader->error))
+            return false;
     return true;
+}
+
+/* Nothing else would show that the last expert rank's file is missing. */
+static bool has_every_expert(const struct slice *slice)
+{
+    const char *marker = ".deepspeed_experts.";
+    size_t placed = 0, experts = 0;
+    vector_each (tensor, &slice->state->catalog->tensors) {
+        experts += strstr((*tensor)->name, marker) != NULL;
+        placed += strstr((*tensor)->name, marker) && (*tensor)->group != NO_GROUP;
+    }
+    return !placed || placed == experts;
 }
 
 bool zero_place_stage0(struct slice *slice)
 {
-    const struct value *optimizer;
-    if (!find_optimizer(slice, &optimizer))
-        return false;
-    if (value_is_none(optimizer))
-        return zero_lose_masters(slice,
-                                 "its *_optim_states.pt files, which hold the fp32 masters, are missing");
-
-    const struct value *fused = value_get(optimizer, "fp32_groups_flat"),
-                       *unfused = value_get(optimizer, "fp32_groups");
+    text_list paths = { 0 };
     bool are_placed = true;
-    if (!fused && !unfused)
-        return true;
-    if (!place_fused(slice, fused, &are_placed) || (unfused && !place_unfused(slice, unfused, &are_placed)))
+    if (!list_optimizers(slice, &paths))
         return false;
-    if (!are_placed)
-        return zero_lose_masters(slice,
-                                 "the masters have no names, and their values do not tell them all apart");
-    return zero_add_groups(slice, value_get(optimizer, "optimizer_state_dict"),
-                           value_length(fused ? fused : unfused));
+    for (size_t i = 0; i < max_u64(paths.count, 1); i++) {
+        struct torch_file file = slice->model;
+        if (paths.count && !torch_file_open(&file, slice->loader->files, paths.items[i], slice->scratch,
+                                            slice->loader->error))
+            return false;
+        /* A pipeline's model file may repeat the first rank's part of masters that are in optimizer files. */
+        if (value_is_none(value_get(file.root, "optimizer")) ||
+            value_get(value_get(file.root, "optimizer"), "partition_count"))
+            return zero_lose_masters(slice,
+                                     "its *_optim_states.pt files, which hold the fp32 masters, are missing");
+        if (!place_optimizer(slice, value_get(file.root, "optimizer"), i == 0, &are_placed))
+            return false;
+    }
+    return (are_placed && has_every_expert(slice)) || zero_lose_nameless_masters(slice);
 }

@@ -36,6 +36,8 @@ struct slice {
     struct zero_optimizer optimizer;
     struct map buffers;         /* by name */
     struct map has_own_values;  /* the names that masters or fragments were found for */
+    struct map by_start;        /* the working copies by their first values, once that is needed */
+    enum dtype working_dtype;   /* of those values */
     text_list *universal_names; /* of all slices: the masters to read once those are joined */
 };
 
@@ -74,12 +76,17 @@ bool zero_place_stage0(struct slice *slice);
 bool zero_place_flat_groups(struct slice *slice);
 bool zero_place_stage3(struct slice *slice);
 bool zero_place_universal(struct slice *slice);
-/* Finds the working copies that are views of the buffer that `flat` is the master of. */
-bool zero_place_by_storage(struct slice *slice, const struct array *flat, uint64_t max_padding, int group,
-                           bool *is_placed);
 bool zero_place_slots(struct slice *slice, const struct array *flat, const slot_list *slots, int group);
 
-/* experts.c */
+/* nameless.c. Each finds the working copies that `flat` is the master of, if just one layout fits. `mapped`
+ * may be NULL. */
+bool zero_find_slots(struct slice *slice, const struct array *flat, uint64_t max_padding,
+                     const slot_list *mapped, slot_list *slots, bool *is_found);
+bool zero_find_slots_by_values(struct slice *slice, const struct array *flat, uint64_t max_padding,
+                               const slot_list *mapped, slot_list *slots, bool *is_found);
+bool zero_lose_nameless_masters(struct slice *slice);
+
+/* experts.c. `slots` has one expert rank's own names, or is NULL if none were saved. */
 bool zero_read_experts(struct slice *slice);
 bool zero_place_experts(struct slice *slice, size_t group, uint64_t partitions, const slot_list *slots);
 

@@ -242,6 +242,17 @@ static bool read_verl_groups(struct merger *merger)
     return groups_add(loader->catalog, groups_at(optimizer.root, 0), loader->error);
 }
 
+/* accelerate saves the optimizer's shards beside the model's, and each lists all its groups by name. */
+static bool read_named_groups(struct merger *merger)
+{
+    struct loader *loader = merger->loader;
+    const char *path = folder_file(merger->folder, "optimizer_0_rank0.bin");
+    struct error ignored; /* the weights do not depend on it */
+    struct torch_file optimizer;
+    return !path || !torch_file_open(&optimizer, loader->files, path, merger->state.scratch, &ignored) ||
+           groups_read_named(loader, optimizer.root);
+}
+
 static bool check_world(const struct merger *merger, const char *name)
 {
     struct error *error = merger->loader->error;
@@ -280,12 +291,14 @@ bool rank_files_load(struct loader *loader, const struct folder *folder, const c
     catalog->ranks = merger.paths.count;
     catalog->step = merger.step;
     return merger.has_flat_params ? flat_params_expand(loader, folder, &merger.plain)
-                                  : !is_verl || read_verl_groups(&merger);
+           : is_verl              ? read_verl_groups(&merger)
+                                  : read_named_groups(&merger);
 }
 
 static const struct folder_entry *first_rank_file(const struct folder *folder)
 {
     const struct folder_entry *entry = folder_match(folder, verl_pattern);
+    entry = entry ? entry : folder_match(folder, "pytorch_model_fsdp_0_rank#.bin");
     return entry ? entry : folder_match(folder, local_pattern);
 }
 

@@ -31,6 +31,8 @@ enum ckptfs_dtype {
     CKPTFS_DTYPE_FP16
 };
 enum ckptfs_names { CKPTFS_NAMES_HUB, CKPTFS_NAMES_TRAINED };
+/* Which folder is at the top: the model's, or one of those in .ckptfs/. */
+enum ckptfs_view { CKPTFS_VIEW_MODEL, CKPTFS_VIEW_ADAPTER };
 
 #define CKPTFS_NEVER_SPLIT UINT64_MAX
 
@@ -38,6 +40,7 @@ enum ckptfs_names { CKPTFS_NAMES_HUB, CKPTFS_NAMES_TRAINED };
 struct ckptfs_options {
     enum ckptfs_dtype dtype;
     enum ckptfs_names names;
+    enum ckptfs_view view;
     const char *base, *config, *tokenizer, *tag, *key, *strip_prefix, *adapter_config;
     double lora_alpha;
     const char *const *also;

@@ -2,6 +2,8 @@
 
 /* The engine recurses with a buffer on the stack at each level. */
 enum { MAX_DEPTH = 24 };
+/* These bound the memory that one read of a fold needs. */
+enum { MAX_FOLD_RANK = 8192, MAX_FOLD_MAGNITUDES = 1 << 20 };
 
 static struct array *new_array(enum array_kind kind, enum dtype dtype, const struct shape *shape,
                                unsigned depth, struct arena *arena, struct error *error)
@@ -189,19 +191,81 @@ const struct array *array_concat(const struct array *const *parts, size_t count,
     return array;
 }
 
+static const struct array *new_fold(const struct fold *fold, enum dtype dtype, unsigned depth,
+                                    struct arena *arena, struct error *error)
+{
+    struct array *array = new_array(ARRAY_FOLD, dtype, &fold->base->shape, depth, arena, error);
+    return array && (array->fold = arena_copy(arena, fold, sizeof *fold, error)) ? array : NULL;
+}
+
 const struct array *array_cast(const struct array *source, enum dtype dtype, struct arena *arena,
                                struct error *error)
 {
     if (!source || source->dtype == dtype || !dtype_is_castable(source->dtype) || !dtype_is_castable(dtype))
         return source;
+    /* A fold rounds its own tiles, since the blocks of a cast hold too few rows to multiply well. */
+    if (source->kind == ARRAY_FOLD && source->dtype == DTYPE_F32)
+        return new_fold(source->fold, dtype, source->depth, arena, error);
     return new_map(ARRAY_CAST, source, dtype, 0, arena, error);
 }
 
-const struct array *array_plus_one(const struct array *source, struct arena *arena, struct error *error)
+static const struct array *widen(const struct array *source, struct arena *arena, struct error *error)
 {
     if (source && !dtype_is_castable(source->dtype))
         return error_null(error, ERROR_UNSUPPORTED, "is %s, which ckptfs does not compute with",
                           dtype_name(source->dtype, SPELLING_USER));
-    source = array_cast(source, DTYPE_F32, arena, error);
+    return array_cast(source, DTYPE_F32, arena, error);
+}
+
+const struct array *array_plus_one(const struct array *source, struct arena *arena, struct error *error)
+{
+    source = widen(source, arena, error);
     return source ? new_map(ARRAY_PLUS_ONE, source, DTYPE_F32, 0, arena, error) : NULL;
+}
+
+static bool measure_fold(struct fold *fold, struct error *error)
+{
+    const struct array *base = fold->base, *down = fold->update.down, *up = fold->update.up;
+    const struct array *magnitudes = fold->update.magnitudes;
+    bool are_matrices = base->shape.rank >= 2 && down->shape.rank >= 2 && up->shape.rank >= 2 &&
+                        base->count && down->count && up->count;
+    if (are_matrices) {
+        fold->rows = base->shape.dims[0];
+        fold->columns = base->count / fold->rows;
+        fold->rank = down->shape.dims[0];
+    }
+    uint64_t inputs = fold->update.is_transposed ? fold->rows : fold->columns;
+    uint64_t outputs = fold->update.is_transposed ? fold->columns : fold->rows;
+    if (!are_matrices || down->count / fold->rank != inputs || up->shape.dims[0] != outputs ||
+        up->count / outputs != fold->rank)
+        return error_set(error, ERROR_UNSUPPORTED, "is %s, which the adapter's factors %s and %s do not fit",
+                         shape_text(&base->shape).text, shape_text(&down->shape).text,
+                         shape_text(&up->shape).text);
+    if (magnitudes && magnitudes->count != outputs)
+        return error_set(error, ERROR_CORRUPT, "has %" PRIu64 " outputs, but %" PRIu64 " DoRA magnitudes",
+                         outputs, magnitudes->count);
+    return (fold->rank <= MAX_FOLD_RANK && (!magnitudes || outputs <= MAX_FOLD_MAGNITUDES)) ||
+           error_set(error, ERROR_UNSUPPORTED,
+                     "its adapter passes the limit of rank %d, or of %d DoRA magnitudes", MAX_FOLD_RANK,
+                     MAX_FOLD_MAGNITUDES);
+}
+
+const struct array *array_fold(const struct array *base, const struct low_rank_update *update,
+                               struct arena *arena, struct error *error)
+{
+    static _Atomic uint64_t folds_made;
+    struct fold fold = { .base = base, .update = *update, .serial = ++folds_made };
+    if (!widen(base, arena, error) || !(fold.update.down = widen(update->down, arena, error)) ||
+        !(fold.update.up = widen(update->up, arena, error)) || !measure_fold(&fold, error))
+        return NULL;
+    unsigned depth = (unsigned)max_u64(base->depth, max_u64(fold.update.down->depth, fold.update.up->depth));
+    fold.update.magnitudes = NULL;
+    const struct array *sum = new_fold(&fold, DTYPE_F32, depth + 1, arena, error);
+    if (!sum || !update->magnitudes)
+        return sum;
+    fold.unscaled = sum;
+    if (!(fold.update.magnitudes = widen(update->magnitudes, arena, error)))
+        return NULL;
+    depth = (unsigned)max_u64(sum->depth, fold.update.magnitudes->depth);
+    return new_fold(&fold, DTYPE_F32, depth + 1, arena, error);
 }

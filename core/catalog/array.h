@@ -15,6 +15,7 @@ enum array_kind {
     ARRAY_CAST,
     ARRAY_PLUS_ONE,
     ARRAY_FLIP, /* each element with some bits inverted */
+    ARRAY_FOLD, /* a weight with a low-rank adapter added */
 };
 
 struct array;
@@ -30,6 +31,23 @@ typedef bool array_reader(const struct array *array, uint64_t first, uint64_t co
 /* With neighbouring dimensions merged wherever the strides allow. */
 struct view_layout {
     struct shape sizes, strides;
+};
+
+/* PEFT's W + scale * B @ A. All of W's dimensions after the first count as one. */
+struct low_rank_update {
+    const struct array *down;       /* A: [rank, inputs] */
+    const struct array *up;         /* B: [outputs, rank] */
+    const struct array *magnitudes; /* DoRA's: the length that each output's weights are scaled to; or NULL */
+    float scale;
+    bool is_transposed; /* W is [inputs, outputs] */
+};
+
+struct fold {
+    const struct array *base;
+    struct low_rank_update update; /* in fp32 */
+    uint64_t rows, columns, rank;
+    const struct array *unscaled; /* with `magnitudes`: the same fold without them, in fp32 */
+    uint64_t serial; /* names its factors in a cache; no other factors in the process have the same */
 };
 
 struct array {
@@ -63,6 +81,7 @@ struct array {
             const struct array *source;
             uint64_t flipped_bits;
         } map; /* a cast, a sum or a flip */
+        const struct fold *fold;
     };
 };
 
@@ -99,3 +118,6 @@ const struct array *array_cast(const struct array *source, enum dtype dtype, str
                                struct error *error);
 /* Each element plus one, in fp32. */
 const struct array *array_plus_one(const struct array *source, struct arena *arena, struct error *error);
+/* Computed in fp32, which is also its type. A cast of it rounds once. */
+const struct array *array_fold(const struct array *base, const struct low_rank_update *update,
+                               struct arena *arena, struct error *error);

@@ -6,21 +6,29 @@
 
 #include <string.h>
 
+bool cpu_convert(void *out, enum dtype to, const void *in, enum dtype from, size_t count, struct error *error)
+{
+    if (to == from) {
+        memcpy(out, in, count * dtype_size(to));
+        return true;
+    }
+    if (cast_elements(cast_best_kernels(), out, to, in, from, count))
+        return true;
+    error_set(error, ERROR_UNSUPPORTED, "has a value that is too large for fp16");
+    return error_hint(error, "Use --dtype bf16 or --dtype fp32.");
+}
+
 HOLDS_BLOCK static bool read_cast(const struct array *array, uint64_t first, uint64_t count, char *out,
                                   struct error *error)
 {
     CPU_BLOCK(block);
-    const struct cast_kernels *kernels = cast_best_kernels();
     const struct array *source = array->map.source;
     for (uint64_t done = 0, step; done < count; done += step) {
         step = min_u64(count - done, sizeof block / dtype_size(source->dtype));
-        if (!cpu_read(source, first + done, step, block, error))
+        if (!cpu_read(source, first + done, step, block, error) ||
+            !cpu_convert(out + done * dtype_size(array->dtype), array->dtype, block, source->dtype, step,
+                         error))
             return false;
-        if (!cast_elements(kernels, out + done * dtype_size(array->dtype), array->dtype, block, source->dtype,
-                           step)) {
-            error_set(error, ERROR_UNSUPPORTED, "has a value that is too large for fp16");
-            return error_hint(error, "Use --dtype bf16 or --dtype fp32.");
-        }
     }
     return true;
 }
@@ -76,6 +84,8 @@ bool cpu_read(const struct array *array, uint64_t first, uint64_t count, void *o
         return read_plus_one(array, first, count, out, error);
     case ARRAY_FLIP:
         return read_flipped(array, first, count, out, error);
+    case ARRAY_FOLD:
+        return cpu_read_fold(array, first, count, out, error);
     }
     __builtin_unreachable();
 }

@@ -2,6 +2,7 @@
 #include "model/model.h"
 
 #include "container/json.h"
+#include "transform/adapter/adapter.h"
 
 static cJSON *create_count(uint64_t count)
 {
@@ -22,7 +23,7 @@ static bool add_totals(cJSON *info, const struct model *model, struct error *err
         from_base += (*tensor)->is_from_base;
     }
     vector_each (tensor, &model->trained->tensors)
-        saved[(*tensor)->values->dtype]++;
+        saved[(*tensor)->values ? (*tensor)->values->dtype : DTYPE_NONE]++;
     cJSON *dtypes = NULL;
     if (!json_add(info, "dtype", create_dtype(catalog_main_dtype(model->served)), error) ||
         !json_add(info, "saved_dtypes", dtypes = cJSON_CreateObject(), error))
@@ -49,7 +50,7 @@ static bool add_groups(cJSON *info, const struct catalog *trained, struct error 
     if (!sizes || !json_add(info, "param_groups", groups = cJSON_CreateArray(), error))
         return false;
     vector_each (tensor, &trained->tensors)
-        if ((size_t)(*tensor)->group < trained->groups.count && !(*tensor)->tied_to) {
+        if ((size_t)(*tensor)->group < trained->groups.count && !(*tensor)->tied_to && (*tensor)->values) {
             sizes[(*tensor)->group].tensors++;
             sizes[(*tensor)->group].parameters += (*tensor)->values->count;
         }
@@ -78,6 +79,17 @@ static bool add_tensors(cJSON *info, const struct catalog *served, struct error 
             return false;
     }
     return true;
+}
+
+static bool add_adapter(cJSON *info, const struct model *model, struct error *error)
+{
+    const struct adapter *adapter = model->adapter;
+    cJSON *entry = adapter ? cJSON_CreateObject() : cJSON_CreateNull();
+    return json_add(info, "adapter", entry, error) &&
+           (!adapter ||
+            (json_add(entry, "method", json_create_text(json_text(adapter->settings, "peft_type")), error) &&
+             json_add(entry, "settings", json_create_text(adapter->origin), error) &&
+             json_add(entry, "is_folded", cJSON_CreateBool(model->merged != NULL), error)));
 }
 
 static bool add_lists(cJSON *info, const struct model *model, struct error *error)
@@ -115,8 +127,8 @@ static bool fill(cJSON *info, const struct model *model, bool lists_tensors, str
            add_totals(info, model, error) &&
            json_add(info, "config", json_create_text(model->config_origin), error) &&
            json_add(info, "tokenizer", json_create_text(model->tokenizer_origin), error) &&
-           add_groups(info, trained, error) && add_lists(info, model, error) &&
-           (!lists_tensors || add_tensors(info, model->served, error));
+           add_adapter(info, model, error) && add_groups(info, trained, error) &&
+           add_lists(info, model, error) && (!lists_tensors || add_tensors(info, model->served, error));
 }
 
 cJSON *model_describe(const struct model *model, bool lists_tensors, struct error *error)

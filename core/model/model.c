@@ -3,6 +3,7 @@
 #include "base/parallel.h"
 #include "container/json.h"
 #include "io/path.h"
+#include "model/adaptation.h"
 #include "transform/config.h"
 #include "transform/transform.h"
 #include "view/weights.h"
@@ -47,16 +48,18 @@ static bool explain_missing_base(const struct model *model, struct error *error)
 {
     if (!strstr(error->hint, "--base") || model->base)
         return false;
+    const char *other_way = model->adapter ? "\n" ADAPTER_VIEW_HINT : "";
     if (model->base_error.kind)
-        return error_hint(error, "The base model cannot be read: %.400s", model->base_error.message);
+        return error_hint(error, "The base model cannot be read: %.400s%s", model->base_error.message,
+                          other_way);
     if (model->base_folder)
-        return error_hint(error, "The base model in %s has no weights. Give --base a folder that has them.",
-                          model->base_folder->path);
+        return error_hint(error, "The base model in %s has no weights. Give --base a folder that has them.%s",
+                          model->base_folder->path, other_way);
     return model->base_name &&
            error_hint(
                error,
-               "Its base model, %s, is not on this machine. Download it, or name its folder with --base.",
-               model->base_name);
+               "Its base model, %s, is not on this machine. Download it, or name its folder with --base.%s",
+               model->base_name, other_way);
 }
 
 /* The step is only for show, so a damaged file is passed over. */
@@ -81,8 +84,6 @@ static bool read_trained(struct model *model, struct error *error)
                                            location->has_used_key ? NULL : model->options->key, error);
     if (!(model->trained = catalog))
         return false;
-    if (!transform_fill(catalog, model->base, error))
-        return error_prefix(error, "%s", location->shards->path);
     if (catalog->step == NO_STEP)
         catalog->step = find_step(model);
     if (catalog->masters_lost)
@@ -92,7 +93,17 @@ static bool read_trained(struct model *model, struct error *error)
                          arena_format(&model->arena, error, "Only the 16-bit weights can be served. %s.",
                                       catalog->masters_lost),
                          error)) &&
-           model_choose_config(model, error) && model_settle_names(model, error);
+           (model_find_adapter(model, error) || error_prefix(error, "%s", location->shards->path));
+}
+
+static bool complete_model(struct model *model, struct error *error)
+{
+    if (!(model->adapter ? model_fill_adapted(model, error)
+                         : transform_fill(model->trained, model->base, error)))
+        return error_prefix(error, "%s", model->location.shards->path);
+    if (model->adapter && model->options->names == CKPTFS_NAMES_HUB)
+        return model_merge_adapter(model, error);
+    return model_choose_config(model, error) && model_settle_names(model, error);
 }
 
 static struct precision precision_of(const struct ckptfs_options *options)
@@ -116,6 +127,15 @@ static bool add_config(struct model *model, struct error *error)
                           &model->arena, error));
 }
 
+/* Under a mount, finding out later would kill a program that has the file mapped. */
+static bool seek_overflow(struct model *model, struct error *error)
+{
+    vector_each (file, &model->root->children)
+        if (model->options->is_served_lazily && !engine_sweep(&model->engine, *file, NULL, NULL, error))
+            return error_prefix(error, "%s", model->location.shards->path);
+    return true;
+}
+
 static bool add_weights(struct model *model, struct error *error)
 {
     const struct ckptfs_options *options = model->options;
@@ -125,38 +145,72 @@ static bool add_weights(struct model *model, struct error *error)
     bool may_overflow = precision_may_overflow(served, precision);
     if (!transform_precision(served, precision, error) ||
         !weights_add(model->root, "model", served->tensors.items, served->tensors.count, max_shard_bytes,
-                     &model->arena, error))
+                     &model->arena, error) ||
+        (may_overflow && !seek_overflow(model, error)))
         return false;
-    /* Under a mount, finding out later would kill a program that has the file mapped. */
-    vector_each (file, &model->root->children)
-        if (may_overflow && options->is_served_lazily &&
-            !engine_sweep(&model->engine, *file, NULL, NULL, error))
-            return error_prefix(error, "%s", model->location.shards->path);
     return options->hides_param_groups || ((grouped = catalog_copy(model->trained, error)) &&
                                            transform_precision(grouped, precision, error) &&
                                            param_groups_add(model->root, grouped, max_shard_bytes, error));
 }
 
-static bool add_hidden_folder(struct model *model, struct error *error)
+/* Where the files do not determine the view, it is left empty, and a note says why. */
+static bool try_adapter_view(struct model *model, adapter_view *view, struct error *error)
 {
+    struct error reason = { 0 };
+    if (!model->adapter || model_plan_adapter_view(model, precision_of(model->options), view, &reason))
+        return true;
+    view->count = 0;
+    return catalog_note(model->served,
+                        arena_format(&model->arena, error, "There is no .ckptfs/adapter: %s. %s",
+                                     reason.message, reason.hint),
+                        error);
+}
+
+/* It is the root's last child, so that a listing can stop at it. */
+static bool add_hidden_folder(struct model *model, const adapter_view *adapter, struct error *error)
+{
+    struct arena *arena = &model->arena;
     CLEANUP(json_free) cJSON *info = model_describe(model, false, error);
-    struct node *hidden = info ? node_add(model->root, ".ckptfs", NODE_FOLDER, &model->arena, error) : NULL;
-    if (hidden)
-        hidden->is_hidden = true;
-    return hidden && node_add_text(hidden, "info.json", json_print(info, true, &model->arena, error),
-                                   &model->arena, error);
+    struct node *hidden = info ? node_add(model->root, ".ckptfs", NODE_FOLDER, arena, error) : NULL, *folder;
+    if (!hidden)
+        return false;
+    hidden->is_hidden = true;
+    return node_add_text(hidden, "info.json", json_print(info, true, arena, error), arena, error) &&
+           (!adapter->count || ((folder = node_add(hidden, "adapter", NODE_FOLDER, arena, error)) &&
+                                adapter_view_add(adapter, folder, arena, error)));
+}
+
+static bool build_model_folder(struct model *model, struct error *error)
+{
+    adapter_view adapter = { 0 };
+    if (!complete_model(model, error) ||
+        !(model->served = catalog_copy(model->merged ? model->merged : model->trained, error)))
+        return false;
+    if (model->options->names == CKPTFS_NAMES_HUB && !model_give_hub_names(model, error))
+        return error_prefix(error, "%s", model->location.shards->path);
+    return add_weights(model, error) && add_config(model, error) && model_add_companions(model, error) &&
+           try_adapter_view(model, &adapter, error) && add_hidden_folder(model, &adapter, error);
+}
+
+static bool build_adapter_folder(struct model *model, struct error *error)
+{
+    adapter_view adapter = { 0 };
+    struct precision precision = precision_of(model->options);
+    if (!model_plan_adapter_view(model, precision, &adapter, error) || !adapter.count)
+        return error_prefix(error, "%s", model->location.shards->path);
+    model->served = adapter.items[0].tensors;
+    return adapter_view_add(&adapter, model->root, &model->arena, error) &&
+           (precision.fixed != DTYPE_F16 || seek_overflow(model, error)) &&
+           model_add_companions(model, error) && add_hidden_folder(model, &adapter, error);
 }
 
 static bool build_folder(struct model *model, struct error *error)
 {
-    if (!(model->served = catalog_copy(model->trained, error)) ||
-        !(model->root = node_add(NULL, "", NODE_FOLDER, &model->arena, error)))
+    if (!(model->root = node_add(NULL, "", NODE_FOLDER, &model->arena, error)))
         return false;
     model->root->owner = model;
-    if (model->options->names == CKPTFS_NAMES_HUB && !model_give_hub_names(model, error))
-        return error_prefix(error, "%s", model->location.shards->path);
-    return add_weights(model, error) && add_config(model, error) && model_add_companions(model, error) &&
-           add_hidden_folder(model, error);
+    return model->options->view == CKPTFS_VIEW_ADAPTER ? build_adapter_folder(model, error)
+                                                       : build_model_folder(model, error);
 }
 
 bool model_open(struct model *model, const char *source, const struct ckptfs_options *options,
@@ -185,6 +239,8 @@ void model_close(struct model *model)
 {
     json_free(&model->likely_config);
     json_free(&model->config);
+    if (model->adapter)
+        json_free(&model->adapter->settings);
     file_set_destroy(&model->files);
     arena_destroy(&model->arena);
 }

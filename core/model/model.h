@@ -35,6 +35,10 @@ struct model {
     struct catalog *served;  /* what model.safetensors holds */
     struct node *root;
 
+    struct adapter *adapter;  /* NULL unless PEFT trained one; and then: */
+    struct catalog *as_saved; /* `trained` as the files have it, without the base model's weights */
+    struct catalog *merged;   /* `trained` with the adapter folded in, if that is what is served */
+
     mode_t readable;
     struct timespec modified;
 };

@@ -10,7 +10,8 @@ static enum dtype served_dtype(const struct tensor *tensor, struct precision pre
 bool precision_may_overflow(const struct catalog *catalog, struct precision precision)
 {
     vector_each (tensor, &catalog->tensors)
-        if (served_dtype(*tensor, precision) == DTYPE_F16 && (*tensor)->working_dtype != DTYPE_F16)
+        if (served_dtype(*tensor, precision) == DTYPE_F16 &&
+            ((*tensor)->working_dtype != DTYPE_F16 || (*tensor)->values->kind == ARRAY_FOLD))
             return true;
     return false;
 }

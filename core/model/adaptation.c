@@ -1,0 +1,142 @@
+#include "model/adaptation.h"
+
+#include "base/text.h"
+#include "container/json.h"
+#include "container/safetensors.h"
+
+#include <string.h>
+
+static const char adapter_file[] = "adapter_model.safetensors";
+
+/* transformers would load the adapter on top, which is right only if it was not merged already. */
+static bool check_no_adapter_beside(const struct model *model, struct error *error)
+{
+    const struct folder *folder = model->location.shards;
+    if (model->location.format != &hub_format || !folder_file(folder, "adapter_config.json") ||
+        !folder_match(folder, "adapter_model.*"))
+        return true;
+    error_set(error, ERROR_UNSUPPORTED,
+              "holds a model and an adapter, and does not say whether they are merged");
+    return error_hint(error, "Name the model's file to get it alone. To fold the adapter into it, name the "
+                             "adapter's file and give --base this folder.");
+}
+
+/* PEFT's file is often a placeholder, so it is asked only for what the shards lack: an embedding or head that
+ * was resized and stayed frozen, which the base model cannot give. */
+static bool take_resized_table(struct model *model, const struct safetensors_entry *entry,
+                               struct error *error)
+{
+    static const char *const tables[] = { "*embed*.weight", "*wte*.weight", "*lm_head*.weight", NULL };
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct catalog *catalog = model->trained;
+    struct peft_name parts;
+    if (!peft_name_parse(entry->name, &parts, &scratch, error))
+        return false;
+    struct tensor *known = catalog_find(catalog, entry->name);
+    const char *copy =
+        arena_format(&scratch, error, "%.*smodules_to_save.%s.weight",
+                     (int)(strlen(entry->name) - min_u64(strlen(entry->name), strlen("weight"))), entry->name,
+                     model->adapter->names.items[0]);
+    if (parts.role > PEFT_BASE_LAYER || !text_match_any(entry->name, tables) || (known && known->values) ||
+        !text_after(entry->name, model->adapter->prefix) || catalog_find(catalog, copy))
+        return true;
+    if (entry->tensor.shape.rank != 2 || !shape_count(&entry->tensor.shape))
+        return parts.role == PEFT_BASE_LAYER ||
+               error_set(
+                   error, ERROR_UNSUPPORTED,
+                   "%s was resized, but the shards leave it out as frozen, and %s has only a placeholder",
+                   entry->name, adapter_file);
+    const struct array *values = array_stored(&entry->tensor, &model->arena, error);
+    if (!known || !values)
+        return catalog_add(catalog, entry->name, values, error) != NULL;
+    known->values = values;
+    return true;
+}
+
+static bool take_resized_tables(struct model *model, struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    const char *path = folder_file(model->location.trail.items[0], adapter_file);
+    if (!path || model->adapter->lacks_its_name || !adapter_needs_base(model->adapter, model->trained))
+        return true;
+    struct error ignored; /* the shards decide whether the checkpoint is whole */
+    struct safetensors header;
+    const struct file *file = file_open(&model->files, path, &ignored);
+    if (!file || !safetensors_open(&header, file, 0, &scratch, &ignored))
+        return true;
+    vector_each (entry, &header.entries)
+        if (!take_resized_table(model, entry, error))
+            return false;
+    return true;
+}
+
+bool model_find_adapter(struct model *model, struct error *error)
+{
+    struct catalog *catalog = model->trained;
+    if (!adapter_recognize(catalog, &model->adapter, error))
+        return false;
+    struct adapter *adapter = model->adapter;
+    if (!adapter)
+        return check_no_adapter_beside(model, error);
+    return model_find_adapter_settings(model, adapter, adapter->names.items[0], catalog, error) &&
+           take_resized_tables(model, error) && (model->as_saved = catalog_copy(catalog, error)) &&
+           adapter_restore_names(adapter, catalog, error);
+}
+
+/* The config is not chosen yet, so the likeliest one stands in. */
+static bool give_hub_names(void *context, struct catalog *catalog, struct error *error)
+{
+    struct model stand_in = *(struct model *)context;
+    stand_in.trained = stand_in.served = catalog;
+    stand_in.config = stand_in.likely_config;
+    return model_give_hub_names(&stand_in, error);
+}
+
+bool model_fill_adapted(struct model *model, struct error *error)
+{
+    struct adapter *adapter = model->adapter;
+    if (model->options->names == CKPTFS_NAMES_HUB && !adapter_check_foldable(adapter, error))
+        return false;
+    if (!adapter_needs_base(adapter, model->trained))
+        return transform_fill(model->trained, model->base, error);
+    struct error ignored;
+    const char *path = folder_file(model->base_folder, "config.json");
+    CLEANUP(json_free) cJSON *config = path ? json_load(&model->files, path, &ignored) : NULL;
+    struct adapter_base base = { model->base, config ? config : model->likely_config, give_hub_names, model };
+    return adapter_fill(adapter, model->trained, &base, error);
+}
+
+static bool note_merge(struct model *model, struct error *error)
+{
+    const struct adapter *adapter = model->adapter;
+    const char *origin = adapter->origin ? adapter->origin : "--lora-alpha, as a plain LoRA";
+    return catalog_note(model->trained,
+                        arena_format(&model->arena, error,
+                                     "The LoRA adapter is folded in, with the settings from %s.", origin),
+                        error) &&
+           (!adapter_replaces_head(adapter) ||
+            catalog_note(model->trained,
+                         arena_format(&model->arena, error,
+                                      "The adapter's task is %s, which config.json may not say: load the "
+                                      "model with that task's class and number of labels.",
+                                      json_text(adapter->settings, "task_type")),
+                         error));
+}
+
+bool model_merge_adapter(struct model *model, struct error *error)
+{
+    struct catalog *live = model->trained, *merged = catalog_copy(live, error);
+    const char *source = model->location.shards->path;
+    if (!merged || !adapter_merge(model->adapter, merged, model->likely_config, error))
+        return error_prefix(error, "%s", source);
+    /* Only without PEFT's wrappers can the tensors be held against a config. */
+    model->trained = merged;
+    bool is_merged = note_merge(model, error) && model_choose_config(model, error) &&
+                     ((adapter_check_unquantized(model->config, error) &&
+                       adapter_untie(model->adapter, merged, model->config, error)) ||
+                      error_prefix(error, "%s", source)) &&
+                     model_settle_names(model, error);
+    model->merged = model->trained;
+    model->trained = live;
+    return is_merged && transform_find_ties(live, model->config, model->engine.backend->run, error);
+}

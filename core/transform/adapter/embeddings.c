@@ -1,0 +1,120 @@
+/* PEFT adapts an embedding and the head that is tied to it separately, so the merged model needs both. */
+#include "transform/adapter/adapter.h"
+
+#include "base/text.h"
+#include "container/json.h"
+
+#include <stdlib.h>
+
+static const char *const embeddings[] = { "*embed_tokens.weight",    "*wte.weight",
+                                          "*word_embeddings.weight", "*embed_in.weight",
+                                          "*shared.weight",          "*backbone.embeddings.weight",
+                                          "*tok_embeddings.weight",  "*tokens_embed.weight",
+                                          "transformer.w.weight",    NULL };
+
+static bool is_embedding(const struct tensor *tensor, enum peft_role *role)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct error ignored;
+    struct peft_name parts;
+    bool is_found = peft_name_parse(tensor->name, &parts, &scratch, &ignored) &&
+                    parts.role <= PEFT_TRAINED_COPY &&
+                    text_match_any(peft_name_target(&parts, &scratch, &ignored), embeddings);
+    *role = parts.role;
+    return is_found && tensor->values && tensor->values->shape.rank == 2;
+}
+
+struct tensor *adapter_find_embedding(const struct catalog *catalog)
+{
+    vector_each (tensor, &catalog->tensors) {
+        enum peft_role role;
+        if (is_embedding(*tensor, &role) && role != PEFT_TRAINED_COPY)
+            return *tensor;
+    }
+    return NULL;
+}
+
+static bool declares_ties(const cJSON *config)
+{
+    const cJSON *setting = json_get(config, "tie_word_embeddings");
+    setting = setting ? setting : json_get(json_get(config, "text_config"), "tie_word_embeddings");
+    const char *version = json_text(config, "transformers_version");
+    return setting ? cJSON_IsTrue(setting) : config && (!version || strtol(version, NULL, 10) < 5);
+}
+
+bool adapter_head_is_tied(const cJSON *config, const struct tensor *embedding)
+{
+    static const char *const generators[] = { "*ForCausalLM", "*LMHeadModel", "*ForConditionalGeneration",
+                                              NULL };
+    /* Their heads have other names. */
+    static const char *const exceptions[] = { "biogpt",   "trocr", "whisper", "gpt_neox_japanese",
+                                              "kosmos-2", "csm",   "blt",     "modernbert-decoder",
+                                              NULL };
+    const char *architecture = cJSON_GetStringValue(cJSON_GetArrayItem(json_get(config, "architectures"), 0));
+    return declares_ties(config) && text_match_any(architecture, generators) &&
+           !text_match_any(json_text(config, "model_type"), exceptions) &&
+           !text_match(embedding->name, "*embeddings.word_embeddings.*", NULL) &&
+           !cJSON_IsTrue(json_get(config, "is_encoder_decoder"));
+}
+
+struct tables {
+    const struct tensor *changed; /* the first that the adapter changed */
+    size_t count, changed_count;
+    bool has_changed_embedding;
+};
+
+/* Heads go by many names, but one that is tied has the embedding's shape and lies in no numbered layer. */
+static struct tables find_tables(const struct catalog *merged, const struct tensor *embedding)
+{
+    struct tables tables = { 0 };
+    vector_each (each, &merged->tensors) {
+        const struct tensor *tensor = *each;
+        if (!shape_equals(&tensor->values->shape, &embedding->values->shape) ||
+            text_match(tensor->name, "*.#.*", NULL))
+            continue;
+        tables.count++;
+        tables.changed_count += tensor->is_own_parameter;
+        tables.changed = tables.changed || !tensor->is_own_parameter ? tables.changed : tensor;
+        tables.has_changed_embedding |= tensor->is_own_parameter && text_match_any(tensor->name, embeddings);
+    }
+    return tables;
+}
+
+static bool check_untieable(const struct adapter *adapter, const struct tables *tables, const cJSON *config,
+                            struct error *error)
+{
+    const char *name = tables->changed->name;
+    bool is_tied = declares_ties(config);
+    /* T5 also scales its output by that setting, and the stacks share their embedding whatever it says. */
+    if (cJSON_IsTrue(json_get(config, "is_encoder_decoder")) && (is_tied || tables->has_changed_embedding))
+        return adapter_refuse(error, "the adapter changes %s, and an encoder-decoder cannot untie that",
+                              name);
+    if (is_tied && tables->count < 2 && !adapter_replaces_head(adapter))
+        return adapter_refuse(
+            error, "the adapter changes %s, and the name of the head that was tied to it is not known", name);
+    return !is_tied || tables->changed_count > 1 ||
+           !cJSON_IsTrue(json_get(adapter->settings, "ensure_weight_tying")) ||
+           adapter_refuse(
+               error, "ensure_weight_tying is set, but of two tied weights only %s was saved changed", name);
+}
+
+bool adapter_untie(const struct adapter *adapter, struct catalog *merged, cJSON *config, struct error *error)
+{
+    const struct tensor *embedding = adapter_find_embedding(merged);
+    struct tables tables = embedding ? find_tables(merged, embedding) : (struct tables){ 0 };
+    if (!config || !tables.changed)
+        return true;
+    if (!check_untieable(adapter, &tables, config, error))
+        return false;
+    if (!declares_ties(config))
+        return true;
+    cJSON *text = json_get(config, "text_config");
+    return json_set(config, "tie_word_embeddings", cJSON_CreateFalse(), error) &&
+           (!cJSON_IsObject(text) || json_set(text, "tie_word_embeddings", cJSON_CreateFalse(), error)) &&
+           catalog_note(
+               merged,
+               arena_format(merged->arena, error,
+                            "The adapter changes %s, so the embedding and the head are no longer tied.",
+                            tables.changed->name),
+               error);
+}

@@ -31,8 +31,9 @@ static size_t number_size(const char *text)
     return (size_t)(end - text);
 }
 
-/* Turns each number into a marked string. `out` has room for four times the text. */
-static void quote_numbers(const char *text, char *out)
+/* Turns each number into a marked string. `out` has room for four times the text. Fails at an escaped NUL,
+ * where cJSON would silently cut its string short. */
+static bool quote_numbers(const char *text, char *out)
 {
     for (bool in_string = false; *text;) {
         size_t size = in_string ? 0 : number_size(text);
@@ -44,12 +45,15 @@ static void quote_numbers(const char *text, char *out)
             text += size;
             continue;
         }
+        if (in_string && *text == '\\' && text_after(text, "\\u0000"))
+            return false;
         if (in_string && *text == '\\' && text[1])
             *out++ = *text++;
         else if (*text == '"')
             in_string = !in_string;
         *out++ = *text++;
     }
+    return true;
 }
 
 static bool unquote_numbers(cJSON *node)
@@ -65,6 +69,27 @@ static bool unquote_numbers(cJSON *node)
     return true;
 }
 
+/* Python takes the last value of a repeated key, and cJSON would find the first. */
+static bool drop_overridden_keys(cJSON *node, struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct map last = { 0 };
+    cJSON *child, *next;
+    cJSON_ArrayForEach (child, node)
+        if ((child->string && !map_put(&last, &scratch, child->string, child, error)) ||
+            !drop_overridden_keys(child, error))
+            return false;
+    CLEANUP(json_free) cJSON *dropped = NULL; /* kept until the end, since the map borrows their keys */
+    for (child = node->child; child; child = next) {
+        next = child->next;
+        if (child->string && map_get(&last, child->string) != child) {
+            cJSON_DetachItemViaPointer(node, child)->next = dropped;
+            dropped = child;
+        }
+    }
+    return true;
+}
+
 cJSON *json_parse(const char *text, size_t size, struct error *error)
 {
     if (memchr(text, '\0', size) || !text_is_utf8(text, size))
@@ -74,10 +99,14 @@ cJSON *json_parse(const char *text, size_t size, struct error *error)
     char *quoted = arena_array(&scratch, size + 1, 4, error);
     if (!terminated || !quoted)
         return NULL;
-    quote_numbers(terminated, quoted);
+    if (!quote_numbers(terminated, quoted))
+        return error_null(error, ERROR_CORRUPT, "has a NUL character in a string");
     cJSON *json = cJSON_ParseWithOpts(quoted, &end, true);
-    if (json && unquote_numbers(json))
+    if (json && unquote_numbers(json)) {
+        if (!drop_overridden_keys(json, error))
+            json_free(&json);
         return json;
+    }
     cJSON_Delete(json);
     unsigned line = 1;
     for (const char *at = quoted; end && at < end; at++)

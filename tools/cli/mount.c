@@ -8,6 +8,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/statvfs.h>
 #include <sys/wait.h>
 #include <syslog.h>
 #include <unistd.h>
@@ -93,7 +94,9 @@ int run_mount(struct invocation *invocation)
     const char *given = invocation->operands[1];
     char mount_point[PATH_MAX];
     struct stat status;
-    if (!realpath(given, mount_point) || stat(mount_point, &status) != 0)
+    /* A dead mount still answers stat, from the kernel's cache. */
+    if (!realpath(given, mount_point) || stat(mount_point, &status) != 0 ||
+        (statvfs(mount_point, &(struct statvfs){ 0 }) != 0 && errno == ENOTCONN))
         return report(CKPTFS_FAILED, "cannot mount on %s: %s%s", given, strerror(errno),
                       errno == ENOENT     ? "; make the folder first"
                       : errno == ENOTCONN ? "; clear the dead mount with `ckptfs unmount`"

@@ -40,4 +40,5 @@ target_link_libraries(ckptfs PRIVATE ckptfs-fs PkgConfig::CJSON)
 install(TARGETS ckptfs)
 
 add_subdirectory(tools/benchmark)
+enable_testing()
 add_subdirectory(tests)

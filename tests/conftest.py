@@ -65,3 +65,14 @@ def export(ckptfs, tmp_path):
 def sample(tmp_path):
     """A copy of a ZeRO-3 checkpoint of three ranks, for a test to change."""
     return copy_folder(SAMPLE / "checkpoint", tmp_path / "source/checkpoint-2")
+
+
+@pytest.fixture
+def one_thread():
+    """torch then sums in the order that a training rank does, and cuts no tensor into odd lengths."""
+    import torch  # here, since most tests start faster without it
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

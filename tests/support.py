@@ -12,11 +12,16 @@ ROOT = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("CKPTFS", ROOT / "build/ckptfs")).resolve()
 CASES = ROOT / "tests/cases"
 SAMPLE = CASES / "zero3-w3-bf16-trainer-llama-tied"
+RANK_1 = "global_step2/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"  # in SAMPLE's checkpoint
 AS_TRAINED = ("--dtype", "master", "--names", "trained")
 
 
 def facts(case):
     return json.loads((case / "case.json").read_text())
+
+
+def base_option(case):
+    return ("--base", case / "base") if facts(case).get("needs_base") else ()
 
 
 def copy_folder(source, target):

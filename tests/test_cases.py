@@ -2,7 +2,7 @@
 
 import casecheck
 import pytest
-from support import AS_TRAINED, BINARY, CASES, assert_weights, facts
+from support import AS_TRAINED, BINARY, CASES, assert_weights, base_option, facts
 
 ALL = sorted(path.name for path in CASES.iterdir() if path.is_dir())
 REFUSED = [name for name in ALL if "refused" in facts(CASES / name)]
@@ -48,8 +48,7 @@ def test_key_gives_the_other_model(mount, name, key, answer):
 @pytest.mark.parametrize("name", REFUSED)
 def test_case_is_refused_with_a_cause_and_a_next_step(ckptfs, mount_point, name, command):
     case, folder = CASES / name, mount_point()
-    base = ("--base", case / "base") if facts(case).get("needs_base") else ()
-    cause, *next_step = ckptfs(command, case / "checkpoint", folder, *base, status=1).stderr.splitlines()
+    cause, *next_step = ckptfs(command, case / "checkpoint", folder, *base_option(case), status=1).stderr.splitlines()
     assert cause.startswith("ckptfs: ") and "checkpoint" in cause
     assert next_step
     assert not folder.is_mount() and not list(folder.iterdir())

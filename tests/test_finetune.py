@@ -19,15 +19,6 @@ def run_folder(tmp_path):
     shutil.rmtree(tmp_path / "run", ignore_errors=True)  # 1.6 GB, which pytest would keep
 
 
-@pytest.fixture
-def one_thread():
-    """Sums then run in the order that they did on the ranks, so the logits can be equal."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 # Trainer saves no config.json with FSDP's sharded state dict.
 @pytest.mark.parametrize(("strategy", "options"), [("zero3", ()), ("fsdp", ("--base", finetune.MODEL))])
 @pytest.mark.usefixtures("one_thread")

@@ -10,19 +10,23 @@
 
 #include <string.h>
 
-/* With use_orig_params, each parameter starts at a multiple of 16 bytes of a type as small as fp16. */
-enum { MAX_ALIGNMENT = 8 };
+/* With use_orig_params, each parameter starts at a multiple of 16 bytes of the compute dtype, which is not
+ * recorded. So each alignment of 1, 2, 4 and 8 elements is tried. */
+enum { ALIGNMENTS = 4 };
 
 struct member {
     const char *name;
     const struct shape *shape;
 };
 
+typedef VECTOR(struct member) member_list;
+
 struct unit {
     struct tensor *flat;
-    VECTOR(struct member) by_optimizer, by_base;
+    member_list by_optimizer, by_base;
     const char *base_obstacle;
-    uint64_t named_elements, named_parameters;
+    bool has_named_parts;
+    uint64_t named_ends[ALIGNMENTS];
 };
 
 struct expander {
@@ -144,8 +148,9 @@ static bool join_parts(struct expander *expander, struct tensor *tensor, const s
         return no_shape(expander, tensor->name, NULL);
     const struct array *joined =
         array_concat(plain->parts.items, plain->parts.count, 0, loader->arena, loader->error);
-    unit->named_elements += total;
-    unit->named_parameters++;
+    unit->has_named_parts = true;
+    for (unsigned i = 0; i < ALIGNMENTS; i++)
+        unit->named_ends[i] = (divide_up(unit->named_ends[i], 1U << i) << i) + total;
     return (tensor->values = array_range(joined, 0, shape, loader->arena, loader->error)) ||
            error_prefix(loader->error, "%s", tensor->name);
 }
@@ -248,12 +253,12 @@ static bool read_base(struct expander *expander)
     return true;
 }
 
-static bool fills(const struct member *members, size_t count, uint64_t length)
+static bool fills(const member_list *members, uint64_t length)
 {
-    for (size_t i = 0; i < count; i++) {
-        if (!members[i].shape || shape_count(members[i].shape) > length)
+    vector_each (member, members) {
+        if (!member->shape || shape_count(member->shape) > length)
             return false;
-        length -= shape_count(members[i].shape);
+        length -= shape_count(member->shape);
     }
     return length == 0;
 }
@@ -262,16 +267,15 @@ static bool cut_unit(struct expander *expander, const struct unit *unit, size_t 
 {
     struct loader *loader = expander->loader;
     const struct array *flat = unit->flat->values;
-    if (unit->named_parameters) {
-        uint64_t most_padding = unit->named_parameters * (MAX_ALIGNMENT - 1) + ranks - 1;
-        return (unit->named_elements <= flat->count && flat->count - unit->named_elements <= most_padding) ||
-               no_shape(expander, unit->flat->name, "its named parts do not add up to it");
-    }
-    const __typeof__(unit->by_base) *members = &unit->by_optimizer;
-    if (!fills(members->items, members->count, flat->count))
+    for (unsigned i = 0; unit->has_named_parts && i < ALIGNMENTS; i++)
+        if (unit->named_ends[i] <= flat->count && flat->count - unit->named_ends[i] < ranks)
+            return true;
+    if (unit->has_named_parts)
+        return no_shape(expander, unit->flat->name, "its named parts do not add up to it");
+    const member_list *members = &unit->by_optimizer;
+    if (!fills(members, flat->count))
         members = &unit->by_base;
-    if (!fills(members->items, members->count, flat->count) ||
-        (members == &unit->by_base && unit->base_obstacle))
+    if (!fills(members, flat->count) || (members == &unit->by_base && unit->base_obstacle))
         return no_shape(expander, unit->flat->name,
                         unit->base_obstacle ? unit->base_obstacle
                         : loader->base      ? "the sizes do not add up"

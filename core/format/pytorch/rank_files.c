@@ -8,11 +8,9 @@
 #include "container/torch_tensor.h"
 #include "format/groups.h"
 #include "format/pytorch/nested_state.h"
+#include "format/pytorch/rank_family.h"
 #include "format/pytorch/sharded_tensor.h"
 #include "format/state_dict.h"
-
-#include <ctype.h>
-#include <string.h>
 
 static const char verl_pattern[] = "model_world_size_#_rank_#.pt",
                   local_pattern[] = "pytorch_model_fsdp_rank#.bin";
@@ -27,7 +25,7 @@ struct merger {
     struct loader *loader;
     const struct folder *folder;
     struct state_dict state;
-    text_list paths;
+    struct rank_family family;
     VECTOR(struct pieces *) sharded;
     struct map pieces, plain, replicas; /* by name; the last by name and corner */
     uint64_t piece_count;
@@ -36,15 +34,6 @@ struct merger {
     VECTOR(struct blob) flat_storages;
     bool has_flat_params;
 };
-
-const char *rank_files_pattern(const char *name, struct arena *arena, struct error *error)
-{
-    char *pattern = arena_array(arena, strlen(name) + 1, 1, error), *end = pattern;
-    for (const char *at = name; pattern && *at; at++)
-        if (!isdigit((unsigned char)*at) || !isdigit((unsigned char)at[1]))
-            *end++ = (char)(isdigit((unsigned char)*at) ? '#' : *at == '#' ? '*' : *at);
-    return pattern;
-}
 
 /* Where a mesh leaves ranks out, nothing says that they repeat it: they may hold other experts or layers. */
 static bool check_replica(struct merger *merger, const char *name, const struct box *box)
@@ -105,7 +94,8 @@ static bool add_sharded(struct merger *merger, size_t rank, const struct state_e
     vector_each (shard, &local.shards) {
         struct box box = { array_stored(&shard->stored, loader->arena, loader->error), shard->corner };
         if (!box.values || !vector_push(merger->state.scratch, &pieces->boxes, box, loader->error) ||
-            ((size_t)local.group_size < merger->paths.count && !check_replica(merger, entry->name, &box)) ||
+            ((size_t)local.group_size < merger->family.paths.count &&
+             !check_replica(merger, entry->name, &box)) ||
             (is_flat &&
              !vector_push(merger->state.scratch, &merger->flat_storages, shard->stored.blob, loader->error)))
             return false;
@@ -170,55 +160,6 @@ static bool visit_rank(void *context, size_t rank, const struct torch_file *file
     return true;
 }
 
-/* `name` with its last number, or the one after "rank", replaced. */
-static const char *name_of_rank(const char *name, uint64_t rank, struct arena *arena, struct error *error)
-{
-    const char *start = NULL, *marker = strstr(name, "rank");
-    for (const char *at = marker ? marker : name; *at && !(marker && start); at++)
-        if (isdigit((unsigned char)*at) && (at == name || !isdigit((unsigned char)at[-1])))
-            start = at;
-    if (!start)
-        return name;
-    size_t digits = strspn(start, "0123456789");
-    return arena_format(arena, error, "%.*s%0*" PRIu64 "%s", (int)(start - name), name,
-                        *start == '0' ? (int)digits : 0, rank, start + digits);
-}
-
-static bool report_missing(const struct merger *merger, const char *name, uint64_t rank, uint64_t ranks)
-{
-    return format_missing_rank(merger->loader, merger->folder, rank, ranks,
-                               name_of_rank(name, rank, merger->state.scratch, merger->loader->error));
-}
-
-static bool list_ranks(struct merger *merger, const char *name)
-{
-    struct error *error = merger->loader->error;
-    struct arena *scratch = merger->state.scratch;
-    uint64_t numbers[2] = { 0 }, family_size = 0;
-    const char *pattern = rank_files_pattern(name, scratch, error);
-    text_match(name, verl_pattern, numbers);
-    merger->world_size = (int64_t)min_u64(numbers[0], INT32_MAX);
-    if (!pattern)
-        return false;
-    vector_each (entry, &merger->folder->entries)
-        family_size += text_match(entry->name, pattern, NULL);
-
-    uint64_t ranks = max_u64(family_size, (uint64_t)merger->world_size);
-    if (!format_check_ranks(merger->loader, merger->folder, (int64_t)ranks))
-        return false;
-    for (uint64_t rank = 0; rank < ranks; rank++) {
-        const char *path = folder_file(merger->folder, name_of_rank(name, rank, scratch, error));
-        if (!path && rank > 0 && rank == numbers[0])
-            return error_set(error, ERROR_CORRUPT, "%s: holds the files of two world sizes",
-                             merger->folder->path) ||
-                   error_hint(error, "Move the files of the older save away.");
-        if (!(path || report_missing(merger, name, rank, numbers[0] ? numbers[0] : ranks + 1)) ||
-            !vector_push(scratch, &merger->paths, path, error))
-            return false;
-    }
-    return true;
-}
-
 /* verl gives its optimizer every parameter, in one group, and lists them only by position. */
 static bool read_verl_groups(struct merger *merger)
 {
@@ -253,12 +194,12 @@ static bool read_named_groups(struct merger *merger)
            groups_read_named(loader, optimizer.root);
 }
 
-static bool check_world(const struct merger *merger, const char *name)
+static bool check_world(const struct merger *merger)
 {
     struct error *error = merger->loader->error;
-    size_t files = merger->paths.count;
+    size_t files = merger->family.paths.count;
     if ((uint64_t)merger->world_size > files)
-        return report_missing(merger, name, files, (uint64_t)merger->world_size);
+        return rank_family_missing(&merger->family, merger->loader, files, (uint64_t)merger->world_size);
     if (merger->sharded.count || files == 1)
         return true;
     error_set(error, ERROR_UNSUPPORTED,
@@ -274,9 +215,11 @@ bool rank_files_load(struct loader *loader, const struct folder *folder, const c
     struct merger merger = { .loader = loader,
                              .folder = folder,
                              .state = { .loader = loader, .catalog = catalog, .scratch = &scratch } };
-    if (!list_ranks(&merger, name) ||
-        !torch_files_visit(loader->files, &merger.paths, visit_rank, &merger, loader->error) ||
-        !check_world(&merger, name))
+    uint64_t numbers[2];
+    bool is_verl = text_match(name, verl_pattern, numbers);
+    if (!rank_family_list(&merger.family, loader, folder, name, is_verl ? numbers[0] : 0, &scratch) ||
+        !torch_files_visit(loader->files, &merger.family.paths, visit_rank, &merger, loader->error) ||
+        !check_world(&merger))
         return false;
     vector_each (each, &merger.sharded) {
         struct tensor *tensor = (*each)->tensor;
@@ -284,11 +227,10 @@ bool rank_files_load(struct loader *loader, const struct folder *folder, const c
                                                 loader->arena, loader->error)))
             return error_prefix(loader->error, "%s: %s", folder->path, tensor->name);
     }
-    bool is_verl = text_match(name, verl_pattern, NULL);
     catalog->format = merger.has_flat_params ? "FSDP local state dict"
                       : is_verl              ? "verl FSDP"
                                              : "PyTorch shards per rank";
-    catalog->ranks = merger.paths.count;
+    catalog->ranks = merger.family.paths.count;
     catalog->step = merger.step;
     return merger.has_flat_params ? flat_params_expand(loader, folder, &merger.plain)
            : is_verl              ? read_verl_groups(&merger)

@@ -5,8 +5,6 @@
 
 /* Loads the file `name` with those whose names differ from it only in numbers. */
 bool rank_files_load(struct loader *loader, const struct folder *folder, const char *name);
-/* A pattern of text_match for such a family. */
-const char *rank_files_pattern(const char *name, struct arena *arena, struct error *error);
 
 /* A tensor that every rank saved as a plain one: a buffer, or each rank's part of a parameter. */
 struct plain_tensor {

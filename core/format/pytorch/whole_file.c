@@ -7,6 +7,7 @@
 #include "container/torch_tensor.h"
 #include "format/groups.h"
 #include "format/pytorch/nested_state.h"
+#include "format/pytorch/rank_family.h"
 #include "format/pytorch/rank_files.h"
 
 static bool add_safetensors(struct state_dict *state, const char *path)
@@ -124,14 +125,19 @@ static bool probe_single_file(const struct folder *folder)
 
 static bool load_single_file(struct loader *loader, const struct folder *folder)
 {
+    static const char *const side_files[] = { "args*",    "config*", "meta*",  "stat*s.*", "train*_state*",
+                                              "metrics*", "step*",   "extra*", NULL };
     const struct folder_entry *first = NULL;
     const char *family = NULL;
     char choices[256] = "";
     size_t count = 0, in_family = 0;
+    bool has_model = false; /* a file that says so beats one of arguments or statistics */
+    vector_each (entry, &folder->entries)
+        has_model |= may_hold_weights(folder, entry) && text_match(entry->name, "*model*", NULL);
     vector_each (entry, &folder->entries) {
-        if (!may_hold_weights(folder, entry))
+        if (!may_hold_weights(folder, entry) || (has_model && text_match_any(entry->name, side_files)))
             continue;
-        if (!first && !(family = rank_files_pattern((first = entry)->name, loader->arena, loader->error)))
+        if (!first && !(family = rank_family_pattern((first = entry)->name, loader->arena, loader->error)))
             return false;
         text_append_item(choices, sizeof choices, entry->name);
         in_family += text_match(entry->name, family, NULL);

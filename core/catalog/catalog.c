@@ -80,11 +80,25 @@ struct tensor *catalog_find_in_base(const struct catalog *base, const char *name
     return tensor || !dot ? tensor : catalog_find(base, dot + 1);
 }
 
+bool catalog_list_names(const struct catalog *catalog, text_list *names, struct arena *arena,
+                        struct error *error)
+{
+    vector_each (tensor, &catalog->tensors)
+        if (!vector_push(arena, names, (*tensor)->name, error))
+            return false;
+    return true;
+}
+
+void catalog_clear(struct catalog *catalog)
+{
+    catalog->tensors.count = 0;
+    catalog->by_name = (struct map){ 0 };
+}
+
 bool catalog_reindex(struct catalog *catalog, struct error *error)
 {
     struct catalog before = *catalog;
-    catalog->tensors.count = 0;
-    catalog->by_name = (struct map){ 0 };
+    catalog_clear(catalog);
     vector_each (each, &before.tensors) {
         struct tensor *tensor = *each, *original = catalog_find(&before, tensor->tied_to);
         if (original)

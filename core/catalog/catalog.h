@@ -57,6 +57,12 @@ struct tensor *catalog_find(const struct catalog *catalog, const char *name);
  * of each name, as GPT-2 was. */
 struct tensor *catalog_find_in_base(const struct catalog *base, const char *name);
 
+/* Appends each tensor's name, which is borrowed. */
+bool catalog_list_names(const struct catalog *catalog, text_list *names, struct arena *arena,
+                        struct error *error);
+
+/* Removes every tensor. */
+void catalog_clear(struct catalog *catalog);
 /* Call after assigning to names. A tensor whose name is now NULL is removed; ties follow the renames. */
 bool catalog_reindex(struct catalog *catalog, struct error *error);
 

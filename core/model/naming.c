@@ -1,14 +1,26 @@
 /* The order of the transforms that change names. */
 #include "model/model.h"
 
+#include "transform/native_names.h"
 #include "transform/transform.h"
+
+static bool find_ties(struct model *model, struct catalog *catalog, struct error *error)
+{
+    return transform_find_ties(catalog, model->config, model->engine.backend->run, error);
+}
 
 bool model_settle_names(struct model *model, struct error *error)
 {
-    return transform_find_ties(model->trained, model->config, model->engine.backend->run, error);
+    const char *prefix = model->options->strip_prefix;
+    return (!prefix || transform_strip_prefix(model->trained, prefix, error)) &&
+           find_ties(model, model->trained, error);
 }
 
 bool model_give_hub_names(struct model *model, struct error *error)
 {
-    return transform_drop_ties(model->served, model->config != NULL, error);
+    struct catalog *served = model->served;
+    return transform_native_names(served, model->config, error) &&
+           (!model->config || transform_undo_auto_ep(served, error)) && find_ties(model, served, error) &&
+           transform_hub_names(served, model->config, model->base, error) &&
+           transform_add_prediction_layers(served, model->config, model->base, error);
 }

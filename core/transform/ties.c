@@ -1,100 +1,127 @@
-/* Most formats store a tied weight twice and do not say so. The config says which are tied. */
+/* Most formats store a tied weight twice and do not say so. The class says which may be tied, the config
+ * whether they are, and the values must agree. */
 #include "transform/transform.h"
 
 #include "base/text.h"
 #include "catalog/sample.h"
 #include "container/json.h"
+#include "transform/hub/tie_pairs.h"
 
 #include <stdlib.h>
 
-static const char *const embeddings[] = { "*shared.weight",          "*embed_tokens.weight", "*wte.weight",
-                                          "*word_embeddings.weight", "*embed_in.weight",     NULL };
-static const char *const shared_embedding[] = { "*shared.weight", NULL };
-static const char *const head_biases[] = { "*predictions.bias", "*lm_head.bias", NULL };
+static const char setting_name[] = "tie_word_embeddings";
 
-static const struct rule {
-    const char *copy;
-    const char *const *originals; /* the first that the model has */
-    bool is_unconditional;
-} rules[] = {
-    { "*encoder.embed_tokens.weight", shared_embedding, true },
-    { "*decoder.embed_tokens.weight", shared_embedding, true },
-    { "*lm_head.weight", embeddings, false },
-    { "*embed_out.weight", embeddings, false },
-    { "*predictions.decoder.weight", embeddings, false },
-    { "*predictions.decoder.bias", head_biases, false },
-    { "*lm_head.decoder.weight", embeddings, false },
-    { "*lm_head.decoder.bias", head_biases, false },
+enum declaration {
+    UNTIED,
+    IMPLIED,  /* the trainer took the config to tie them, but today's loader might not */
+    DECLARED, /* the loader ties them */
 };
 
-static struct tensor *find_match(const struct catalog *catalog, const char *pattern)
-{
-    vector_each (tensor, &catalog->tensors)
-        if (text_match((*tensor)->name, pattern, NULL))
-            return *tensor;
-    return NULL;
-}
+struct tier {
+    struct catalog *catalog;
+    const cJSON *config;
+    array_reader *read;
+    struct error *error;
+};
 
-static bool declares_ties(const cJSON *config)
+static enum declaration find_declaration(const struct tier *tier, const struct tie_pair *pair)
 {
-    const cJSON *setting = json_get(config, "tie_word_embeddings");
-    setting = setting ? setting : json_get(json_get(config, "text_config"), "tie_word_embeddings");
+    const cJSON *setting = json_get(pair->config, setting_name);
+    const cJSON *text_setting = json_get(json_get(pair->config, "text_config"), setting_name);
+    if (pair->tie_default == TIES_ALWAYS || cJSON_IsTrue(setting))
+        return DECLARED;
+    if (setting)
+        return UNTIED;
+    if (pair->tie_default == TIES_ON && !cJSON_IsFalse(text_setting))
+        return DECLARED;
+    if (text_setting)
+        return cJSON_IsTrue(text_setting) || pair->tie_default == TIES_ON ? IMPLIED : UNTIED;
     /* transformers 4 left the setting out where it was true. */
-    const char *version = json_text(config, "transformers_version");
-    return setting ? cJSON_IsTrue(setting) : !version || strtol(version, NULL, 10) < 5;
+    const char *version = json_text(tier->config, "transformers_version");
+    return pair->config && (!version || strtol(version, NULL, 10) < 5) ? IMPLIED : UNTIED;
 }
 
-static bool is_same_tensor(const struct tensor *copy, const struct tensor *original, array_reader *read,
-                           bool *is_same, struct error *error)
+static bool is_same_tensor(const struct tier *tier, const struct tie_pair *pair, bool *is_same)
 {
+    const struct tensor *copy = pair->copy, *original = pair->original;
     *is_same = copy->values == original->values;
     if (*is_same || (copy->is_own_parameter && original->is_own_parameter) ||
         copy->values->dtype != original->values->dtype ||
         !shape_equals(&copy->values->shape, &original->values->shape))
         return true;
-    return array_samples_match(copy->values, original->values, read, is_same, error);
+    return array_samples_match(copy->values, original->values, tier->read, is_same, tier->error);
 }
 
-static bool untie_config(struct catalog *catalog, cJSON *config, const struct tensor *copy,
-                         const struct tensor *original, struct error *error)
+static bool untie_config(const struct tier *tier, const struct tie_pair *pair)
 {
-    cJSON *text = json_get(config, "text_config");
-    return json_set(config, "tie_word_embeddings", cJSON_CreateFalse(), error) &&
-           (!cJSON_IsObject(text) || json_set(text, "tie_word_embeddings", cJSON_CreateFalse(), error)) &&
+    /* T5's family also scales its output by the setting. The loader keeps apart two tensors that differ. */
+    if (!pair->config || pair->tie_default == TIES_ALWAYS || json_get(pair->config, "d_kv"))
+        return true;
+    cJSON *text = json_get(pair->config, "text_config");
+    bool unties_text = cJSON_IsObject(text) && !json_get(text, "d_kv");
+    return json_set(pair->config, setting_name, cJSON_CreateFalse(), tier->error) &&
+           (!unties_text || json_set(text, setting_name, cJSON_CreateFalse(), tier->error)) &&
            catalog_note(
-               catalog,
-               arena_format(catalog->arena, error,
+               tier->catalog,
+               arena_format(tier->catalog->arena, tier->error,
                             "The config ties %s to %s, but they were trained apart, so both are kept.",
-                            copy->name, original->name),
-               error);
+                            pair->copy->name, pair->original->name),
+               tier->error);
+}
+
+/* Another pair may have restored the name already. */
+static bool restore_name(const struct tier *tier, struct tie_pair *pair)
+{
+    struct tensor **missing = pair->copy ? &pair->original : &pair->copy;
+    const struct tensor *present = pair->copy ? pair->copy : pair->original;
+    if ((*missing = catalog_find(tier->catalog, pair->missing_name)))
+        return true;
+    if (!(*missing = catalog_add_like(tier->catalog, pair->missing_name, present, tier->error)))
+        return false;
+    tensor_tie(*missing, present);
+    return true;
+}
+
+/* Leaves `copy` NULL unless the two are one tensor. */
+static bool check_pair(const struct tier *tier, struct tie_pair *pair, enum declaration declaration)
+{
+    bool is_same = false;
+    if (declaration != UNTIED &&
+        ((pair->missing_name && !restore_name(tier, pair)) || !is_same_tensor(tier, pair, &is_same)))
+        return false;
+    if (!is_same && find_declaration(tier, pair) == DECLARED && !untie_config(tier, pair))
+        return false;
+    pair->copy = is_same ? pair->copy : NULL;
+    return true;
+}
+
+static bool tie_pair(const struct tier *tier, const struct tie_pair *pair, enum declaration declaration)
+{
+    struct tensor *copy = pair->copy, *original = pair->original;
+    original->group = original->group == NO_GROUP ? copy->group : original->group;
+    original->tied_to = text_equals(original->tied_to, copy->name) ? NULL : original->tied_to;
+    tensor_tie(copy, original);
+    copy->is_restored_on_load = declaration != UNTIED;
+    return declaration != IMPLIED || json_set(pair->config, setting_name, cJSON_CreateTrue(), tier->error);
 }
 
 bool transform_find_ties(struct catalog *catalog, cJSON *config, array_reader *read, struct error *error)
 {
-    for (const struct rule *rule = rules; config && rule < rules + COUNT_OF(rules); rule++) {
-        struct tensor *copy = find_match(catalog, rule->copy), *original = NULL;
-        for (const char *const *pattern = rule->originals; copy && *pattern && !original; pattern++)
-            original = find_match(catalog, *pattern);
-        bool is_same;
-        if (!original || !(rule->is_unconditional || declares_ties(config)))
-            continue;
-        if (!is_same_tensor(copy, original, read, &is_same, error) ||
-            (!is_same && !rule->is_unconditional && !untie_config(catalog, config, copy, original, error)))
-            return false;
-        if (!is_same)
-            continue;
-        original->group = original->group == NO_GROUP ? copy->group : original->group;
-        original->tied_to = text_equals(original->tied_to, copy->name) ? NULL : original->tied_to;
-        tensor_tie(copy, original);
-        copy->is_restored_on_load = true;
-    }
-    return true;
-}
-
-bool transform_drop_ties(struct catalog *catalog, bool has_config, struct error *error)
-{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct tier tier = { catalog, config, read, error };
+    tie_pair_list pairs = { 0 };
+    if (!config)
+        return true;
+    if (!tie_pairs_find(&pairs, catalog, config, &scratch, error))
+        return false;
     vector_each (tensor, &catalog->tensors)
-        if ((*tensor)->tied_to && (!has_config || (*tensor)->is_restored_on_load))
-            (*tensor)->name = NULL;
-    return catalog_reindex(catalog, error);
+        (*tensor)->is_restored_on_load = false;
+    /* One pair that differs unties the config, and then the loader restores none of the others. */
+    vector_each (pair, &pairs)
+        if (!check_pair(&tier, pair, find_declaration(&tier, pair)))
+            return false;
+    vector_each (pair, &pairs)
+        if (pair->copy && !tie_pair(&tier, pair, find_declaration(&tier, pair)))
+            return false;
+    return true;
 }

@@ -7,16 +7,27 @@
 
 /* Removes DDP's `module.` from the front of the names, and refuses what is only a stand-in for weights. */
 bool transform_unwrap(struct catalog *catalog, struct error *error);
+/* Removes `prefix`, and a dot after it, from the names that have it. Fails if none has. */
+bool transform_strip_prefix(struct catalog *catalog, const char *prefix, struct error *error);
 
 /* Takes the frozen parameters that the trainer left out from `base`, which may be NULL, or fails naming one.
  */
 bool transform_fill(struct catalog *catalog, const struct catalog *base, struct error *error);
 
 /* Finds the ties that `config` declares, where the values bear them out. If they don't, the config is
- * changed to match them. */
+ * changed to match them. A tied name that the source left out is restored. */
 bool transform_find_ties(struct catalog *catalog, cJSON *config, array_reader *read, struct error *error);
-/* Drops the tied names that save_pretrained drops. Without a config, that is all of them. */
-bool transform_drop_ties(struct catalog *catalog, bool has_config, struct error *error);
+
+/* Gives the experts and routers that DeepSpeed's AutoEP replaced the names and packing of transformers' own.
+ */
+bool transform_undo_auto_ep(struct catalog *catalog, struct error *error);
+/* Removes a wrapper, drops the tied names that a loader restores, and undoes what transformers does on
+ * loading. Find the ties first. `config` and `base` may be NULL. */
+bool transform_hub_names(struct catalog *catalog, cJSON *config, const struct catalog *base,
+                         struct error *error);
+/* Adds the multi-token-prediction layers that only `base` has. The catalog must have the Hub's names. */
+bool transform_add_prediction_layers(struct catalog *catalog, const cJSON *config, const struct catalog *base,
+                                     struct error *error);
 
 struct precision {
     enum { PRECISION_WORKING, PRECISION_MASTER, PRECISION_FIXED } kind;

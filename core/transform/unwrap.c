@@ -28,6 +28,36 @@ static bool all_start_with(const struct catalog *catalog, const char *prefix)
     return true;
 }
 
+/* A prefix ends where a part of the name does. */
+static const char *after_prefix(const char *name, const char *prefix)
+{
+    const char *rest = text_after(name, prefix);
+    return text_ends_with(prefix, ".") ? rest : text_after(rest, ".");
+}
+
+bool transform_strip_prefix(struct catalog *catalog, const char *prefix, struct error *error)
+{
+    size_t stripped = 0;
+    vector_each (tensor, &catalog->tensors) {
+        const char *rest = after_prefix((*tensor)->name, prefix);
+        stripped += rest != NULL;
+        (*tensor)->name = rest ? rest : (*tensor)->name;
+    }
+    if (!stripped) {
+        error_set(error, ERROR_USAGE, "no tensor's name starts with %s", prefix);
+        return error_hint(error, "`ckptfs info --tensors --names trained` lists the names.");
+    }
+    /* A copy of a catalog shares this list with its original. */
+    text_list modules = { 0 };
+    vector_each (path, &catalog->modules) {
+        const char *rest = after_prefix(*path, prefix);
+        if (!vector_push(catalog->arena, &modules, rest ? rest : "", error))
+            return false;
+    }
+    catalog->modules = modules;
+    return catalog_reindex(catalog, error) || error_prefix(error, "without the prefix %s", prefix);
+}
+
 bool transform_unwrap(struct catalog *catalog, struct error *error)
 {
     static const char wrapper[] = "module.";
@@ -36,13 +66,8 @@ bool transform_unwrap(struct catalog *catalog, struct error *error)
     vector_each (tensor, &catalog->tensors)
         if (!check_real(*tensor, error))
             return false;
-    while (catalog->tensors.count && all_start_with(catalog, wrapper)) {
-        vector_each (tensor, &catalog->tensors)
-            (*tensor)->name = text_after((*tensor)->name, wrapper);
-        vector_each (path, &catalog->modules)
-            *path = text_after(*path, wrapper) ? text_after(*path, wrapper) : "";
-        if (!catalog_reindex(catalog, error))
+    while (catalog->tensors.count && all_start_with(catalog, wrapper))
+        if (!transform_strip_prefix(catalog, wrapper, error))
             return false;
-    }
     return true;
 }

@@ -1,0 +1,56 @@
+#include "transform/hub/matcher.h"
+
+enum { MOST_GROUPS = 8 };
+
+static void *allocate(size_t size, void *arena)
+{
+    struct error ignored;
+    return arena_array(arena, size, 1, &ignored);
+}
+
+static void keep(void *memory, void *arena)
+{
+    (void)memory;
+    (void)arena;
+}
+
+static bool start(struct matcher *matcher)
+{
+    pcre2_general_context *memory = pcre2_general_context_create(allocate, keep, matcher->arena);
+    matcher->found = memory ? pcre2_match_data_create(MOST_GROUPS, memory) : NULL;
+    matcher->context = matcher->found ? pcre2_compile_context_create(memory) : NULL;
+    return matcher->context || error_set(matcher->error, ERROR_SYSTEM, "out of memory");
+}
+
+const pcre2_code *matcher_compile(struct matcher *matcher, const char *pattern, bool is_anchored)
+{
+    if (!matcher->context && !start(matcher))
+        return NULL;
+    int status;
+    size_t offset;
+    const pcre2_code *code =
+        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, is_anchored ? PCRE2_ANCHORED : 0, &status,
+                      &offset, matcher->context);
+    return code ? code : error_null(matcher->error, ERROR_SYSTEM, "cannot compile the pattern %s", pattern);
+}
+
+bool matcher_search(struct matcher *matcher, const pcre2_code *pattern, const char *text, struct match *match)
+{
+    if (matcher->has_failed)
+        return false;
+    int groups = pcre2_match(pattern, (PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED, 0, 0, matcher->found, NULL);
+    if (groups == PCRE2_ERROR_NOMATCH)
+        return false;
+    if (groups <= 0) {
+        matcher->has_failed = true;
+        return error_set(matcher->error, ERROR_UNSUPPORTED, "the name %.200s is too intricate to match",
+                         text);
+    }
+    const size_t *ends = pcre2_get_ovector_pointer(matcher->found);
+    *match = (struct match){ .start = ends[0], .size = ends[1] - ends[0] };
+    if (groups > 1 && ends[2] != PCRE2_UNSET) {
+        match->group_start = ends[2];
+        match->group_size = ends[3] - ends[2];
+    }
+    return true;
+}

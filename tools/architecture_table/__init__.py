@@ -1,0 +1,1 @@
+"""Generates the tables of transformers' classes and naming rules. See man/ckptfs-names.7.md."""

@@ -3,6 +3,8 @@
 #include "base/text.h"
 #include "container/json.h"
 
+#include <stdarg.h>
+#include <stdio.h>
 #include <string.h>
 
 static const char *const fact_keys[] = {
@@ -11,6 +13,8 @@ static const char *const fact_keys[] = {
     [FACT_TRUE_VOCABULARY] = "_true_vocabulary",
     [FACT_LACKS] = "_lacks",
     [FACT_CAVEAT] = "_caveat",
+    [FACT_BASE_MODEL] = "_base_model",
+    [FACT_TOKENIZER] = "_tokenizer",
 };
 
 struct derived_config derived_config_new(struct error *error)
@@ -31,6 +35,22 @@ void derived_config_set(struct derived_config *config, const char *key, cJSON *i
 void derived_config_set_fact(struct derived_config *config, enum derived_fact fact, cJSON *item)
 {
     derived_config_set(config, fact_keys[fact], item);
+}
+
+void derived_config_set_size(struct derived_config *config, const char *key, uint64_t size)
+{
+    if (size)
+        derived_config_set(config, key, json_create_integer((int64_t)size));
+}
+
+void derived_config_lacks(struct derived_config *config, const char *format, ...)
+{
+    char reason[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+    derived_config_set_fact(config, FACT_LACKS, json_create_text(reason));
 }
 
 void derived_config_set_class(struct derived_config *config, const char *model_type, const char *class_name)
@@ -69,6 +89,17 @@ bool derived_config_store(const struct derived_config *config, struct catalog *c
     catalog->derived_config_origin = origin;
     return !config->has_failed &&
            (catalog->derived_config = json_print(config->json, false, catalog->arena, config->error));
+}
+
+bool derived_config_give_up(struct catalog *catalog, const char *reason, struct error *error)
+{
+    catalog->is_untranslated = true;
+    return reason &&
+           catalog_note(catalog,
+                        arena_format(catalog->arena, error,
+                                     "The tensors keep their trained names, and there is no config.json: %s.",
+                                     reason),
+                        error);
 }
 
 cJSON *derived_config_parse(const struct catalog *catalog, struct error *error)

@@ -2,9 +2,10 @@
 
 #include "base/text.h"
 
-/* The first match wins. */
+/* The first match wins: Megatron's folders are DCP folders too, so it comes before that. */
 static const struct format *const formats[] = {
-    &deepspeed_format,      &dcp_format,         &rank_files_format, &fsdp_full_format, &hub_format,
+    &deepspeed_format,      &megatron_dist_format, &megatron_ranks_format, &dcp_format,
+    &meta_format,           &rank_files_format,    &fsdp_full_format,      &hub_format,
     &dcp_hub_writer_format, &single_file_format,
 };
 

@@ -25,7 +25,8 @@ struct format {
 };
 
 extern const struct format deepspeed_format, dcp_format, dcp_hub_writer_format, rank_files_format,
-    fsdp_full_format, hub_format, single_file_format;
+    fsdp_full_format, hub_format, single_file_format, megatron_dist_format, megatron_ranks_format,
+    meta_format;
 
 /* The first format in the table that claims the folder, or NULL. */
 const struct format *format_probe(const struct folder *folder);

@@ -155,9 +155,18 @@ static bool find_shard_folder(struct walker *walker, const struct folder *folder
     return true;
 }
 
+/* verl, where a bridge saved the model and no state of training was asked for. */
+static bool has_only_bridged_weights(struct walker *walker, const struct folder *folder)
+{
+    if (!folder_file(folder, "transformer_config.json") || !folder_subfolder(folder, "huggingface"))
+        return false;
+    const struct folder *hub = open_child(walker, folder, "huggingface");
+    return hub && hub_format.probe(hub);
+}
+
 static bool nothing_found(struct walker *walker, const struct folder *folder)
 {
-    char found[256] = "", wanted[400];
+    char found[256] = "", wanted[440];
     vector_each (entry, &folder->entries)
         text_append_item(found, sizeof found, entry->name);
     format_describe_all(wanted, sizeof wanted);
@@ -199,6 +208,8 @@ static bool step_down(struct walker *walker, const struct folder *folder, const 
     }
     if (!*child && !format && folder_subfolder(folder, "sharded"))
         return (*child = open_child(walker, folder, "sharded")) != NULL;
+    if (!*child && !format && has_only_bridged_weights(walker, folder))
+        return (*child = open_child(walker, folder, "huggingface")) != NULL;
     return *child || format || nothing_found(walker, folder);
 }
 

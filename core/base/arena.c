@@ -38,6 +38,11 @@ void *arena_array(struct arena *arena, size_t count, size_t size, struct error *
     size_t bytes;
     if (__builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2)
         return error_null(error, ERROR_SYSTEM, "out of memory");
+#ifdef __SANITIZE_ADDRESS__
+    /* The sanitizer sees an overrun only at the end of a block. */
+    if (bytes)
+        return add_block(arena, bytes, error);
+#endif
     bytes = bytes ? (bytes + ALIGNMENT - 1) & ~(size_t)(ALIGNMENT - 1) : ALIGNMENT;
 
     if (bytes > arena->left) {

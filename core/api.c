@@ -37,8 +37,8 @@ static const struct ckptfs_node *outer(const struct node *node)
 static bool publish(const struct error *error, struct ckptfs_error *published)
 {
     static const char *const usual_hints[ERROR_USAGE + 1] = {
-        [ERROR_INCOMPLETE] = "If it is still being saved or copied, try again when that ends. If not, copy "
-                             "it again from where it was saved.",
+        [ERROR_INCOMPLETE] = ("If it is still being saved or copied, try again when that ends. If not, copy "
+                              "it again from where it was saved."),
         [ERROR_CORRUPT] = "Copy the checkpoint again from where it was saved, or use another one.",
         [ERROR_UNSUPPORTED] = "ckptfs-formats(7) lists what can be read, and what cannot.",
     };
@@ -59,11 +59,11 @@ static bool publish(const struct error *error, struct ckptfs_error *published)
     return false;
 }
 
-static void *allocate(size_t size, struct ckptfs_error *published)
+static void *allocate(size_t size, struct ckptfs_error *error)
 {
     void *memory = calloc(1, size);
     if (!memory)
-        *published = (struct ckptfs_error){ CKPTFS_FAILED, "out of memory", "" };
+        *error = (struct ckptfs_error){ CKPTFS_FAILED, "out of memory", "" };
     return memory;
 }
 
@@ -83,17 +83,17 @@ void ckptfs_make_printable(char *text)
 }
 
 struct ckptfs *ckptfs_open(const char *source, const struct ckptfs_options *options,
-                           struct ckptfs_error *published)
+                           struct ckptfs_error *error)
 {
-    struct error error = { 0 };
-    struct ckptfs *checkpoint = allocate(sizeof *checkpoint, published);
+    struct error failure = { 0 };
+    struct ckptfs *checkpoint = allocate(sizeof *checkpoint, error);
     if (!checkpoint)
         return NULL;
     checkpoint->options = *options;
-    if (model_open(&checkpoint->model, source, &checkpoint->options, &error) &&
-        (checkpoint->model.root || run_view_open(&checkpoint->run, &checkpoint->model, &error)))
+    if (model_open(&checkpoint->model, source, &checkpoint->options, &failure) &&
+        (checkpoint->model.root || run_view_open(&checkpoint->run, &checkpoint->model, &failure)))
         return checkpoint;
-    publish(&error, published);
+    publish(&failure, error);
     ckptfs_close(checkpoint);
     return NULL;
 }
@@ -107,17 +107,17 @@ void ckptfs_close(struct ckptfs *checkpoint)
     free(checkpoint);
 }
 
-char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struct ckptfs_error *published)
+char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struct ckptfs_error *error)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    struct error error = { 0 };
-    CLEANUP(json_free) cJSON *info = model_describe(&checkpoint->model, lists_tensors, &error);
-    const char *text = info ? json_print(info, true, &scratch, &error) : NULL;
+    struct error failure = { 0 };
+    CLEANUP(json_free) cJSON *info = model_describe(&checkpoint->model, lists_tensors, &failure);
+    const char *text = info ? json_print(info, true, &scratch, &failure) : NULL;
     if (!text) {
-        publish(&error, published);
+        publish(&failure, error);
         return NULL;
     }
-    char *copy = allocate(strlen(text) + 1, published);
+    char *copy = allocate(strlen(text) + 1, error);
     return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
 }
 
@@ -141,12 +141,12 @@ const struct ckptfs_node *ckptfs_root(const struct ckptfs *checkpoint)
 }
 
 const struct ckptfs_node *ckptfs_enter(struct ckptfs *checkpoint, const struct ckptfs_node *folder,
-                                       struct ckptfs_error *published)
+                                       struct ckptfs_error *error)
 {
-    struct error error = { 0 };
-    const struct node *entered = run_view_enter(&checkpoint->run, inner(folder), &error);
+    struct error failure = { 0 };
+    const struct node *entered = run_view_enter(&checkpoint->run, inner(folder), &failure);
     if (!entered)
-        publish(&error, published);
+        publish(&failure, error);
     return outer(entered);
 }
 
@@ -173,17 +173,17 @@ const char *ckptfs_link_target(const struct ckptfs_node *link)
     return inner(link)->target;
 }
 
-void ckptfs_stat(const struct ckptfs_node *public_node, struct stat *status)
+void ckptfs_stat(const struct ckptfs_node *node, struct stat *status)
 {
     enum { PREFERRED_READ_BYTES = 1 << 20 };
-    const struct node *node = inner(public_node);
-    const struct model *model = node->owner;
+    const struct node *entry = inner(node);
+    const struct model *model = entry->owner;
     const mode_t modes[] = { [NODE_FOLDER] = S_IFDIR | model->readable | model->readable >> 2,
                              [NODE_FILE] = S_IFREG | model->readable,
                              [NODE_LINK] = S_IFLNK | 0777 };
-    uint64_t size = node->target ? strlen(node->target) : node->size;
-    *status = (struct stat){ .st_ino = node->number,
-                             .st_mode = modes[node->kind],
+    uint64_t size = entry->target ? strlen(entry->target) : entry->size;
+    *status = (struct stat){ .st_ino = entry->number,
+                             .st_mode = modes[entry->kind],
                              .st_nlink = 1,
                              .st_uid = geteuid(),
                              .st_gid = getegid(),
@@ -195,9 +195,9 @@ void ckptfs_stat(const struct ckptfs_node *public_node, struct stat *status)
                              .st_ctim = model->modified };
 }
 
-struct ckptfs_reader *ckptfs_reader_open(const struct ckptfs_node *file, struct ckptfs_error *published)
+struct ckptfs_reader *ckptfs_reader_open(const struct ckptfs_node *file, struct ckptfs_error *error)
 {
-    struct ckptfs_reader *reader = allocate(sizeof *reader, published);
+    struct ckptfs_reader *reader = allocate(sizeof *reader, error);
     if (reader)
         reader->file = inner(file);
     return reader;
@@ -209,28 +209,28 @@ void ckptfs_reader_close(struct ckptfs_reader *reader)
 }
 
 bool ckptfs_read(struct ckptfs_reader *reader, uint64_t offset, size_t *size, void *out,
-                 struct ckptfs_error *published)
+                 struct ckptfs_error *error)
 {
-    struct error error = { 0 };
+    struct error failure = { 0 };
     const struct node *file = reader->file;
     const struct model *model = file->owner;
     *size = offset < file->size ? min_u64(*size, file->size - offset) : 0;
-    return engine_read(&model->engine, file, offset, *size, out, &reader->ahead, &error) ||
-           publish(&error, published);
+    return engine_read(&model->engine, file, offset, *size, out, &reader->ahead, &failure) ||
+           publish(&failure, error);
 }
 
-bool ckptfs_export(struct ckptfs *checkpoint, const char *folder, struct ckptfs_error *published)
+bool ckptfs_export(struct ckptfs *checkpoint, const char *folder, struct ckptfs_error *error)
 {
-    struct error error = { 0 };
+    struct error failure = { 0 };
     const struct model *model = &checkpoint->model;
     if (checkpoint->run.run)
-        return error_set(&error, ERROR_USAGE, "a run that is served lazily cannot be exported") ||
-               publish(&error, published);
+        return error_set(&failure, ERROR_USAGE, "a run that is served lazily cannot be exported") ||
+               publish(&failure, error);
     /* A lone file's folder is just where the user keeps it. */
     struct export_job job = { &model->engine, model->root,
                               model->location.is_file ? NULL : model->location.trail.items[0]->path,
                               model->readable, &checkpoint->is_interrupted };
-    return export_folder(&job, folder, &error) || publish(&error, published);
+    return export_folder(&job, folder, &failure) || publish(&failure, error);
 }
 
 void ckptfs_interrupt(struct ckptfs *checkpoint)

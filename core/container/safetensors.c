@@ -109,12 +109,9 @@ static bool parse_header(struct safetensors *opened, const cJSON *header, const 
     }
     if (!check_tiling(opened, file, data_start, error))
         return false;
-    vector_each (entry, &opened->entries) {
-        if (map_get(&opened->by_name, entry->name))
-            return error_set(error, ERROR_CORRUPT, "has two tensors named %s", entry->name);
+    vector_each (entry, &opened->entries)
         if (!map_put(&opened->by_name, arena, entry->name, entry, error))
             return false;
-    }
     const char *corners = json_text(json_get(header, "__metadata__"), "DCP_SHARDING_INFO");
     return !corners || parse_corners(opened, corners, error);
 }

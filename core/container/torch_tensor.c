@@ -132,7 +132,7 @@ bool torch_number(const struct value *value, double *number)
         return true;
     }
     struct error ignored;
-    struct stored_tensor tensor;
+    struct stored_tensor tensor = { 0 };
     union {
         float f32;
         double f64;

@@ -99,8 +99,7 @@ bool staging_begin(struct staging *staging, struct error *error)
         return error_set(error, ERROR_SYSTEM, "%s: another export is writing it", staging->target);
     if (!empty_out(staging->path))
         return error_errno(error, "%s: cannot clear what an earlier export left", staging->path);
-    staging->folder = folder;
-    folder = -1;
+    staging->folder = descriptor_take(&folder);
     return true;
 }
 

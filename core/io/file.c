@@ -19,6 +19,13 @@ void descriptor_close(const int *descriptor)
         close(*descriptor);
 }
 
+int descriptor_take(int *descriptor)
+{
+    int taken = *descriptor;
+    *descriptor = -1;
+    return taken;
+}
+
 void file_set_init(struct file_set *set)
 {
     *set = (struct file_set){ .lock = PTHREAD_MUTEX_INITIALIZER, .readable = 0444 };
@@ -50,10 +57,8 @@ static struct file *adopt(struct file_set *set, const char *path, int *descripto
         !map_put(&set->by_path, &set->arena, path, file, error))
         return NULL;
     *file = (struct file){ path, (uint64_t)status->st_size, *status, -1, set, set->files };
-    if (is_within_budget(*descriptor)) {
-        file->descriptor = *descriptor;
-        *descriptor = -1;
-    }
+    if (is_within_budget(*descriptor))
+        file->descriptor = descriptor_take(descriptor);
     set->files = file;
     if (status->st_mtim.tv_sec > set->newest.tv_sec ||
         (status->st_mtim.tv_sec == set->newest.tv_sec && status->st_mtim.tv_nsec > set->newest.tv_nsec))

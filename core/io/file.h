@@ -45,3 +45,5 @@ bool file_check_downloaded(const struct file *file, struct error *error);
 
 /* For CLEANUP. */
 void descriptor_close(const int *descriptor);
+/* Hands a descriptor on, so that its CLEANUP leaves it open. */
+int descriptor_take(int *descriptor);

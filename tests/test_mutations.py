@@ -59,6 +59,8 @@ def mutate_pickle(data, generator):
 
 def mutate_zipped_pickle(path, generator):
     with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            del member.CRC  # torch can save without checksums
         members = {name: archive.read(name) for name in archive.namelist()}
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in members.items():

@@ -58,15 +58,8 @@ TEST(setting_a_key_keeps_its_place)
 
 TEST(malformed_text_is_corrupt)
 {
-    static const char *const texts[] = { "",
-                                         "{1:2}",
-                                         "[1,]",
-                                         "{}{}",
-                                         "[1 2]",
-                                         "[\"\xFF"
-                                         "1\"]",
-                                         "[\"a\\",
-                                         "[\"a\\u0000b\"]" };
+    static const char *const texts[] = { "",      "{1:2}",       "[1,]",   "{}{}",
+                                         "[1 2]", "[\"\3771\"]", "[\"a\\", "[\"a\\u0000b\"]" };
     for (size_t i = 0; i < COUNT_OF(texts); i++)
         assert_refused(parse(texts[i]), ERROR_CORRUPT);
     assert_refused(json_parse("{}\0", 3, &error), ERROR_CORRUPT);

@@ -5,16 +5,24 @@
 
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <cmocka.h>
 
 __attribute__((unused)) static struct arena arena;
-__attribute__((unused)) static struct error error;
+static struct error error;
 
 #define TEST(name) static void name(__attribute__((unused)) void **state)
 
-#define assert_made(result) assert_string_equal((result) ? "" : error.message, "")
+static inline _Noreturn void fail_with_error(const char *file, int line)
+{
+    print_error("%s\n", error.message);
+    _fail(file, line);
+    abort();
+}
+
+#define assert_made(result) ((result) ? (void)0 : fail_with_error(__FILE__, __LINE__))
 #define assert_refused(result, expected_kind)                                                                \
     do {                                                                                                     \
         error.kind = ERROR_NONE;                                                                             \

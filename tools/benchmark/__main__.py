@@ -17,6 +17,7 @@ from .commands import Failure
 from .digests import count_parameters
 from .export_measures import measure_export
 from .inputs import bring_into_cache, default_folder, make_checkpoint
+from .layout_measures import measure_layouts
 from .mount_measures import measure_mount
 from .peer_measures import measure_peer
 from .report import HEADER, Line, progress
@@ -42,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("rows", nargs="*", default=["*"], metavar="ROW", help="names or globs (default: all)")
     add("--ckptfs", type=absolute, default=BUILT_CKPTFS, help="with idle-fuse and read-timer beside it (build/ckptfs)")
-    add("--inputs", type=absolute, default=default_folder(), help="where inputs are kept, 25 GB in all (%(default)s)")
+    add("--inputs", type=absolute, default=default_folder(), help="where inputs are kept, 28 GB in all (%(default)s)")
     add("--tmpfs", type=absolute, default="/dev/shm", help="where outputs go, 4 GB at most (%(default)s)")
     add("--no-peers", action="store_true", help="run only ckptfs and the ceilings")
     add("--only", choices=["inputs", "export", "mount"], help="only make the inputs, or take one kind of measure")
@@ -55,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"no row matches {pattern}; the rows are {', '.join(names)}")
     args.rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, pattern) for pattern in args.rows)]
     if args.only == "mount":
-        args.rows = [row for row in args.rows if row.mount_dtypes]
+        args.rows = [row for row in args.rows if row.mount_dtypes or row.layouts]
     if args.only != "inputs":
         for program in args.ckptfs, args.ckptfs.with_name("idle-fuse"), args.ckptfs.with_name("read-timer"):
             if not os.access(program, os.X_OK):
@@ -73,6 +74,8 @@ def measure_row(row: Row, checkpoint: Path, args: argparse.Namespace) -> Iterato
         if args.only != "export":
             for dtype in row.mount_dtypes:
                 yield from measure_mount(subject, dtype, peers)
+            if row.layouts:
+                yield from measure_layouts(subject)
 
 
 def main() -> int:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .commands import Failure
 
@@ -25,15 +25,21 @@ def count_parameters(checkpoint: Path) -> int:
     return sum(math.prod(weight["shape"]) for weight in live_weights(checkpoint).values())
 
 
+def read_header(file: BinaryIO) -> dict[str, Any]:
+    """The tensors' entries. Leaves the file at the start of the data."""
+    try:
+        header = dict(json.loads(file.read(int.from_bytes(file.read(8), "little"))))
+    except (ValueError, OverflowError, MemoryError) as error:
+        raise Failure(f"{file.name}: has no safetensors header") from error
+    header.pop("__metadata__", None)
+    return header
+
+
 def check_bytes(path: Path, checkpoint: Path, dtype: str) -> None:
     """Raises Failure unless the file holds the live model's weights in `dtype`, and nothing else."""
     expected, stored_as = live_weights(checkpoint), SAFETENSORS_DTYPES[dtype]
     with path.open("rb") as file:
-        try:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        except (ValueError, OverflowError, MemoryError) as error:
-            raise Failure(f"{path}: has no safetensors header") from error
-        header.pop("__metadata__", None)
+        header = read_header(file)
         if strays := sorted(header.keys() ^ expected.keys()):
             raise Failure(f"{path}: {len(strays)} tensors are missing or unexpected, such as {strays[0]}")
         data_start = file.tell()

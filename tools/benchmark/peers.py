@@ -84,6 +84,17 @@ def pretrained() -> Work:
     return lambda checkpoint, out: AutoModelForCausalLM.from_pretrained(checkpoint).save_pretrained(out)
 
 
+def peft_merge() -> Work:
+    from peft import PeftModel
+    from transformers import LlamaForCausalLM
+
+    def work(checkpoint: Path, out: Path) -> None:
+        model: Any = PeftModel.from_pretrained(LlamaForCausalLM.from_pretrained(checkpoint / "base"), checkpoint)
+        model.merge_and_unload().save_pretrained(out)
+
+    return work
+
+
 def verl_merger() -> Work:
     """verl's own command, less the package's start-up code, which needs Ray. That flatters it."""
     spec = importlib.util.find_spec("verl")
@@ -103,7 +114,8 @@ def verl_merger() -> Work:
 
 
 PEERS = {
-    peer.__name__: peer for peer in (zero_function, dcp_function, torch_load, consolidate, pretrained, verl_merger)
+    peer.__name__: peer
+    for peer in (zero_function, dcp_function, torch_load, consolidate, pretrained, peft_merge, verl_merger)
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 FIRST_READ_SHARE = 0.7  # of the idle server's speed
 SECOND_READ_SHARE = 0.9  # of a plain file's speed
 MOUNT_SHARE = 0.01  # of the converter's time
+LAYOUT_SHARE = 0.7  # of the speed of contiguous tensors
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,12 @@ class Peer:
 
 
 @dataclass(frozen=True)
+class Layout:
+    label: str
+    endings: tuple[str, ...]  # of the names of the tensors that are stored so
+
+
+@dataclass(frozen=True)
 class Row:
     name: str
     dtype: str  # what ckptfs serves when it is not told
@@ -27,6 +34,7 @@ class Row:
     trainer: str = ""  # the kind of large_checkpoint.py that makes the input, if not the row's name
     options: str = ""  # for ckptfs; {checkpoint} is filled in
     memory_mib: int = 128
+    layouts: tuple[Layout, ...] = ()  # to time through a mount, against the first
 
 
 def own_script(name: str) -> str:
@@ -51,6 +59,13 @@ DCP_TO_TORCH = Peer(
     "dcp_to_torch_save", "fp32", "-m torch.distributed.checkpoint.format_utils dcp_to_torch {checkpoint} {out}/model.pt"
 )
 PRETRAINED = Peer("from_pretrained, save_pretrained", "bf16", own_script("pretrained"))
+PEFT_MERGE = Peer("PEFT's load, merge and save", "bf16", own_script("peft_merge"), function_only=True, speedup=3)
+
+META_LAYOUTS = (
+    Layout("contiguous tensors", ("gate_proj.weight", "up_proj.weight")),
+    Layout("column-split tensors", ("o_proj.weight", "down_proj.weight")),
+    Layout("permuted tensors", ("q_proj.weight", "k_proj.weight")),
+)
 
 ROWS = [
     Row("zero3", "bf16", (ZERO_TO_FP32, ZERO_FUNCTION), mount_dtypes=("bf16",)),
@@ -69,4 +84,7 @@ ROWS = [
     Row("verl", "fp32", (Peer("verl.model_merger", "bf16", own_script("verl_merger"), package="verl==0.9.1"),)),
     Row("hf-bin", "bf16", (PRETRAINED,)),
     Row("hf-safetensors", "bf16", (PRETRAINED,)),
+    Row("lora-16", "bf16", (PEFT_MERGE,), options="--base {checkpoint}/base", memory_mib=256),
+    Row("lora-128", "bf16", (PEFT_MERGE,), options="--base {checkpoint}/base", memory_mib=256),
+    Row("meta", "bf16", layouts=META_LAYOUTS),
 ]

@@ -102,7 +102,8 @@ static bool look_up(struct matcher *matcher, const cJSON *settings, const char *
     const cJSON *entry, *table = json_get(settings, patterns), *otherwise = json_get(settings, common);
     for (size_t i = 0; i < paths->count; i++)
         values[i] = otherwise;
-    cJSON_ArrayForEach (entry, (cJSON_IsObject(table) ? table : NULL)) {
+    table = cJSON_IsObject(table) ? table : NULL;
+    cJSON_ArrayForEach (entry, table) {
         bool is_good = matcher_use(matcher, entry->string, error), matches = false;
         for (size_t i = 0; is_good && i < paths->count; i++) {
             is_good = matcher_test(matcher, entry->string, paths->items[i], &matches, error);

@@ -114,8 +114,8 @@ bool adapter_check_scaling(const struct adapter *adapter, struct error *error)
 
 static bool is_set(const cJSON *setting)
 {
-    return cJSON_IsTrue(setting) || (setting && setting->child) || json_real(setting, 0) != 0 ||
-           (cJSON_IsString(setting) && *setting->valuestring);
+    const char *text = cJSON_GetStringValue(setting);
+    return cJSON_IsTrue(setting) || (setting && setting->child) || json_real(setting, 0) != 0 || (text && *text);
 }
 
 static bool check_method(const struct adapter *adapter, struct error *error)

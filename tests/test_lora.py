@@ -30,13 +30,14 @@ MODELS = {
     "mixtral": ("mixtral", DECODER | {"num_local_experts": 3}),
     "llava": ("llava", {"text_config": DECODER | {"model_type": "llama"}, "vision_config": VISION}),
 }
+MODELS["llava-tied"] = ("llava", MODELS["llava"][1] | {"tie_word_embeddings": True})
 ATTENTION = ["q_proj", "v_proj", "o_proj"]
 VARIANTS = {
     "plain": ("llama", {"target_modules": "all-linear"}),
     "rslora": ("llama", {"use_rslora": True}),
     "dora": ("tied", {"use_dora": True, "target_modules": [*ATTENTION, "up_proj"]}),
-    "patterns": ("llama", {"rank_pattern": {r"^model\.layers\.0\..*q_proj": 5, "(q|v)_proj": 2, "proj": 7},
-                           "alpha_pattern": {"1.self_attn.o_proj": 1.5, "o_proj": 20, "attn.v_proj": 99}}),
+    "patterns": ("llama", {"rank_pattern": {r"^model\.layers\.0\..*q_proj": 5, "(k|v)_proj": 2, "proj": 7},
+                           "alpha_pattern": {"1.self_attn.o_proj": 1.5, "^model.layers.0.*o_proj": 20, "ttn.q_proj": 5, "attn.v_proj": 99}}),
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "conv1d-dora": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
     "conv1d-and-head": ("gpt2", {"target_modules": ["c_proj", "lm_head"]}),
@@ -56,10 +57,10 @@ VARIANTS = {
     "resized-and-saved": ("tied", {"vocabulary": 57, "modules_to_save": ["embed_tokens", "lm_head"]}),
     "resized-and-adapted": ("tied", {"vocabulary": 57, "target_modules": ["embed_tokens", "q_proj"]}),
     "renamed-head": ("neox", {"target_modules": ["query_key_value"], "modules_to_save": ["lm_head"]}),
+    "tied-vision-language": ("llava-tied", {"target_modules": ["q_proj", "embed_tokens"]}),
     "packed-experts": ("mixtral", {}),
     "vision-language": ("llava", {"target_modules": ["q_proj", "linear_1", "patch_embedding"]}),
 }  # fmt: skip
-RENAMED = {"renamed-head", "packed-experts", "vision-language"}
 
 
 class Run:
@@ -70,7 +71,7 @@ class Run:
         self.base, self.adapter, self.whole = folder / "base", folder / "adapter", folder / "whole"
         model_type, sizes = MODELS[kind]
         config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(sizes))
-        self.auto = transformers.AutoModelForImageTextToText if kind == "llava" else transformers.AutoModelForCausalLM
+        self.auto = transformers.AutoModelForImageTextToText if "llava" in kind else transformers.AutoModelForCausalLM
         self.auto.from_config(config, dtype=dtype).save_pretrained(self.base)
         self.vocabulary = vocabulary
         settings = settings or peft.LoraConfig(**{"r": 3, "lora_alpha": 7, "target_modules": ATTENTION} | options)
@@ -122,22 +123,20 @@ def test_variant(tmp_path, export, refusal, variant):
         run.assert_loads_merged(folder)
     assert_equal(*map(weights, merged))
 
-    if variant in RENAMED:
+    if variant == "packed-experts":
         assert "--names trained" in refusal(run.adapter, *AS_TRAINED)
     else:
-        # Of a resized module that a copy replaced, PEFT may not save the original.
-        got, live = weights(export(run.adapter, *AS_TRAINED)), run.live.state_dict()
-        assert_equal(got, live)
+        assert_equal(weights(export(run.adapter, *AS_TRAINED)), run.live.state_dict())
 
     view = export(run.whole, "--view", "adapter")
     run.assert_same_logits(peft.PeftModel.from_pretrained(run.load_base(), view))
-    if variant != "resized-and-saved":  # where PEFT saves each table three times
+    if variant not in ("resized-and-saved", "resized-tied"):  # where PEFT saves a table more than once
         assert_equal(weights(view, "adapter_model"), weights(run.adapter, "adapter_model"))
 
     ties = json.loads((merged[0] / "config.json").read_text()).get("tie_word_embeddings")
     if kind in ("tied", "gpt2"):
         assert ties == ("lm_head.weight" not in weights(merged[0]))
-    if not (kind in ("tied", "gpt2") and not ties):  # there, PEFT's merge is wrong
+    if ties == run.live.config.tie_word_embeddings:  # otherwise, PEFT's merge is wrong
         run.live.merge_and_unload().save_pretrained(tmp_path / "merged")
         torch.testing.assert_close(weights(merged[0]), weights(tmp_path / "merged"), atol=1e-6, rtol=1e-6)
 
@@ -229,6 +228,14 @@ def test_scaling_is_never_assumed(tmp_path, export, refusal, form):
         run.assert_loads_merged(export(source, "--base", run.base, *options))
         view = export(source, "--view", "adapter", *options)
         run.assert_same_logits(peft.PeftModel.from_pretrained(run.load_base(), view))
+
+
+def test_order_of_overlapping_alphas_is_not_saved(tmp_path, export, refusal):
+    alphas = {"q_proj": 2, ".*_proj": 9}
+    run = Run(tmp_path, alpha_pattern=alphas, rank_pattern={"q_proj": 4, ".*_proj": 2})
+    assert "came first" in refusal(run.adapter)
+    edit_json(run.adapter / "adapter_config.json", alpha_pattern=alphas)
+    run.assert_loads_merged(export(run.adapter, "--adapter-config", run.adapter))
 
 
 def test_adapter_view_needs_no_base(tmp_path, ckptfs, refusal):

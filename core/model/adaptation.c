@@ -83,27 +83,21 @@ bool model_find_adapter(struct model *model, struct error *error)
            adapter_restore_names(adapter, catalog, error);
 }
 
-/* The config is not chosen yet, so the likeliest one stands in. */
-static bool give_hub_names(void *context, struct catalog *catalog, struct error *error)
-{
-    struct model stand_in = *(struct model *)context;
-    stand_in.trained = stand_in.served = catalog;
-    stand_in.config = stand_in.likely_config;
-    return model_give_hub_names(&stand_in, error);
-}
-
-bool model_fill_adapted(struct model *model, struct error *error)
+bool model_fill_adapted(struct model *model, const struct base_model *base, struct error *error)
 {
     struct adapter *adapter = model->adapter;
-    if (model->options->names == CKPTFS_NAMES_HUB && !adapter_check_foldable(adapter, error))
+    bool is_folded = model->options->names == CKPTFS_NAMES_HUB;
+    if (is_folded && !adapter_check_foldable(adapter, error))
         return false;
     if (!adapter_needs_base(adapter, model->trained))
-        return transform_fill(model->trained, model->base, error);
-    struct error ignored;
-    const char *path = folder_file(model->base_folder, "config.json");
-    CLEANUP(json_free) cJSON *config = path ? json_load(&model->files, path, &ignored) : NULL;
-    struct adapter_base base = { model->base, config ? config : model->likely_config, give_hub_names, model };
-    return adapter_fill(adapter, model->trained, &base, error);
+        return transform_fill(model->trained, base, error);
+    if (!adapter_fill(adapter, model->trained, base, model->engine.backend->run, error))
+        return false;
+    return is_folded || !adapter->unlike_live ||
+           adapter_refuse(
+               error,
+               "the base model's %s is not as the live model held it, so --names trained cannot be served",
+               adapter->unlike_live);
 }
 
 static bool note_merge(struct model *model, struct error *error)
@@ -138,5 +132,5 @@ bool model_merge_adapter(struct model *model, struct error *error)
                      model_settle_names(model, error);
     model->merged = model->trained;
     model->trained = live;
-    return is_merged && transform_find_ties(live, model->config, model->engine.backend->run, error);
+    return is_merged && model_settle_names(model, error);
 }

@@ -10,7 +10,7 @@
 /* Sets `adapter` and `as_saved` if `trained` holds one, and gives its tensors their live names. */
 bool model_find_adapter(struct model *model, struct error *error);
 /* Adds to `trained` the frozen weights that the run did not save. */
-bool model_fill_adapted(struct model *model, struct error *error);
+bool model_fill_adapted(struct model *model, const struct base_model *base, struct error *error);
 /* Sets `merged`, with its config chosen and its names settled. */
 bool model_merge_adapter(struct model *model, struct error *error);
 

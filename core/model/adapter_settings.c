@@ -109,6 +109,7 @@ bool model_find_adapter_settings(struct model *model, struct adapter *adapter, c
     bool takes_options = adapter->names.count == 1 || text_equals(name, PEFT_DEFAULT_NAME);
     const char *given = takes_options ? model->options->adapter_config : NULL;
     const char *path = given ? NULL : find_peft_file(model, adapter, name);
+    adapter->is_order_given = given != NULL;
     bool is_found = given                       ? load_given(model, adapter, given, error)
                     : path                      ? load_peft_file(model, adapter, path, error)
                     : adapter->names.count == 1 ? infer(model, adapter, catalog, error)

@@ -96,10 +96,21 @@ static bool read_trained(struct model *model, struct error *error)
            (model_find_adapter(model, error) || error_prefix(error, "%s", location->shards->path));
 }
 
+static bool fill_from_base(struct model *model, struct error *error)
+{
+    struct error ignored; /* without its config, the base's names are taken as they are */
+    const char *path = model->base ? folder_file(model->base_folder, "config.json") : NULL;
+    CLEANUP(json_free)
+    cJSON *config =
+        path ? json_load(&model->files, path, &ignored) : cJSON_Duplicate(model->likely_config, true);
+    struct base_model base = { model->base, config };
+    return model->adapter ? model_fill_adapted(model, &base, error)
+                          : transform_fill(model->trained, &base, error);
+}
+
 static bool complete_model(struct model *model, struct error *error)
 {
-    if (!(model->adapter ? model_fill_adapted(model, error)
-                         : transform_fill(model->trained, model->base, error)))
+    if (!fill_from_base(model, error))
         return error_prefix(error, "%s", model->location.shards->path);
     if (model->adapter && model->options->names == CKPTFS_NAMES_HUB)
         return model_merge_adapter(model, error);

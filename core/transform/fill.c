@@ -2,12 +2,14 @@
 #include "transform/transform.h"
 
 #include "base/text.h"
+#include "transform/base_names.h"
 
 #include <string.h>
 
 struct filler {
     struct catalog *catalog;
     const struct catalog *base;
+    const struct live_name *loaded; /* for each of the base's tensors */
     struct arena *scratch;
     struct error *error;
     struct map modules;      /* every path of the live model */
@@ -34,19 +36,11 @@ static bool index_modules(struct filler *filler)
  */
 static const char *find_emptied_module(const struct filler *filler)
 {
-    static const char *const weighted[] = { "*.embed_tokens",
-                                            "*.wte",
-                                            "*.word_embeddings",
-                                            "lm_head",
-                                            "*.q_proj",
-                                            "*.o_proj",
-                                            "*.up_proj",
-                                            "*.down_proj",
-                                            "*.c_attn",
-                                            "*.c_fc",
-                                            "*.self.query",
-                                            "*.output.dense",
-                                            NULL };
+    static const char *const weighted[] = { "*.embed_tokens", "*.wte",       "*.word_embeddings",
+                                            "lm_head",        "*.q_proj",    "*.o_proj",
+                                            "*.up_proj",      "*.down_proj", "*.c_attn",
+                                            "*.experts",      "*.c_fc",      "*.self.query",
+                                            "*.output.dense", NULL };
     vector_each (path, &filler->catalog->modules)
         if (text_match_any(*path, weighted) && !map_get(&filler->with_tensors, *path))
             return *path;
@@ -70,6 +64,20 @@ static const char *live_name(struct filler *filler, const char *prefix, const ch
     return arena_format(filler->scratch, filler->error, "%s%s%s", path, inner, leaf);
 }
 
+/* transformers 5 renames some tensors as it loads them, and earlier releases did not. */
+static const char *place_of(struct filler *filler, const char *prefix, size_t index, bool *is_converted)
+{
+    const char *name = live_name(filler, prefix, filler->loaded[index].name);
+    *is_converted = name && filler->loaded[index].is_converted;
+    const char *own = filler->base->tensors.items[index]->name;
+    const char *unchanged =
+        text_equals(own, filler->loaded[index].name) ? NULL : live_name(filler, prefix, own);
+    if (!unchanged || (name && !filler->modules.count))
+        return name;
+    *is_converted = false;
+    return unchanged;
+}
+
 /* What the live model puts before the base's names: PEFT's wrapper, Lightning's attribute, a headless base's
  * parent. It is the one under which the most of them have a module. */
 static const char *find_prefix(struct filler *filler)
@@ -83,8 +91,9 @@ static const char *find_prefix(struct filler *filler)
         if (depth > 3 || strpbrk(*path, "0123456789"))
             continue;
         const char *prefix = arena_format(filler->scratch, filler->error, "%s%s", *path, **path ? "." : "");
-        vector_each (tensor, &filler->base->tensors)
-            found += prefix && live_name(filler, prefix, (*tensor)->name);
+        bool is_converted;
+        for (size_t i = 0; prefix && i < filler->base->tensors.count; i++)
+            found += place_of(filler, prefix, i, &is_converted) != NULL;
         best = found > most ? prefix : best;
         most = found > most ? found : most;
     }
@@ -99,16 +108,22 @@ static bool add_omitted(struct filler *filler, bool adds_names)
     struct tensor frozen = { .working_dtype =
                                  catalog->frozen_dtype ? catalog->frozen_dtype : catalog_main_dtype(catalog),
                              .group = NO_GROUP };
-    vector_each (source, &filler->base->tensors) {
-        const char *name = live_name(filler, prefix, (*source)->name);
+    for (size_t i = 0; i < filler->base->tensors.count; i++) {
+        bool is_converted;
+        const struct tensor *source = filler->base->tensors.items[i];
+        const char *name = place_of(filler, prefix, i, &is_converted);
         struct tensor *tensor = catalog_find(catalog, name);
+        if (is_converted && (tensor ? !tensor->values : adds_names))
+            return error_set(filler->error, ERROR_UNSUPPORTED,
+                             "%s was frozen and not saved, and the base model's files lay it out otherwise",
+                             name);
         if (name && !tensor && adds_names &&
             !(tensor = catalog_add_like(catalog, name, &frozen, filler->error)))
             return false;
         if (!tensor || tensor->values)
             continue;
         if (!(tensor->values =
-                  array_cast((*source)->values, tensor->working_dtype, catalog->arena, filler->error)))
+                  array_cast(source->values, tensor->working_dtype, catalog->arena, filler->error)))
             return false;
         tensor->working_dtype = tensor->values->dtype;
         tensor->is_from_base = true;
@@ -133,18 +148,21 @@ static const char *find_lost(const struct catalog *catalog)
     return NULL;
 }
 
-bool transform_fill(struct catalog *catalog, const struct catalog *base, struct error *error)
+bool transform_fill(struct catalog *catalog, const struct base_model *base, struct error *error)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    struct filler filler = { .catalog = catalog, .base = base, .scratch = &scratch, .error = error };
+    struct filler filler = { .catalog = catalog, .base = base->catalog, .scratch = &scratch, .error = error };
     if (!catalog->may_omit_frozen)
         return true;
     if (!index_modules(&filler))
         return false;
     const char *emptied = find_emptied_module(&filler), *lost = find_lost(catalog);
-    if (!base)
-        return !(catalog->omits_frozen || emptied || lost) || needs_base(&filler, lost ? lost : emptied);
-    if (!add_omitted(&filler, catalog->omits_frozen || emptied) || !index_modules(&filler))
+    if (!catalog->omits_frozen && !emptied && !lost)
+        return true;
+    if (!filler.base)
+        return needs_base(&filler, lost ? lost : emptied);
+    if (!(filler.loaded = base_live_names(base, &scratch, error)) ||
+        !add_omitted(&filler, catalog->omits_frozen || emptied) || !index_modules(&filler))
         return false;
     lost = find_lost(catalog);
     lost = lost ? lost : find_emptied_module(&filler);

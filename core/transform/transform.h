@@ -10,9 +10,9 @@ bool transform_unwrap(struct catalog *catalog, struct error *error);
 /* Removes `prefix`, and a dot after it, from the names that have it. Fails if none has. */
 bool transform_strip_prefix(struct catalog *catalog, const char *prefix, struct error *error);
 
-/* Takes the frozen parameters that the trainer left out from `base`, which may be NULL, or fails naming one.
- */
-bool transform_fill(struct catalog *catalog, const struct catalog *base, struct error *error);
+/* Takes the frozen parameters that the trainer left out from the base model, or fails naming one. */
+struct base_model;
+bool transform_fill(struct catalog *catalog, const struct base_model *base, struct error *error);
 
 /* Finds the ties that `config` declares, where the values bear them out. If they don't, the config is
  * changed to match them. A tied name that the source left out is restored. */

@@ -8,7 +8,12 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MOST_RANK = 130, STRIPS = 3, COLUMNS = STRIPS * FOLD_STRIP_COLUMNS, WEIGHTS = FOLD_TILE_ROWS * COLUMNS };
+enum {
+    MOST_RANK = 130,
+    STRIPS = 3,
+    COLUMNS = STRIPS * FOLD_STRIP_COLUMNS,
+    WEIGHTS = FOLD_TILE_ROWS * COLUMNS
+};
 
 static float left[FOLD_TILE_ROWS * MOST_RANK], right[MOST_RANK * COLUMNS];
 static union {
@@ -18,7 +23,8 @@ static union {
 
 static void fill(float *values, size_t count, float size, bool has_oddities)
 {
-    static const uint32_t oddities[] = { 0x7F800000, 0xFF800000, 0xFFC12345, 0x7F800001, 0x80000000, 1, 0x7F7FFFFF };
+    static const uint32_t oddities[] = { 0x7F800000, 0xFF800000, 0xFFC12345, 0x7F800001,
+                                         0x80000000, 1,          0x7F7FFFFF };
     for (size_t i = 0; i < count; i++) {
         values[i] = ((float)random_below(1 << 24) / (1 << 23) - 1) * size;
         if (has_oddities && !random_below(100))
@@ -41,8 +47,10 @@ static bool agrees(const struct fold_kernel *kernel, size_t rank)
 {
     bool is_by_row = rank % 2, has_oddities = rank % 3 == 0;
     float size = rank % 7 == 0 ? 1e-20F : 1; /* whose products are subnormal */
-    struct fold_tile tile = { got.values, COLUMNS, left, is_by_row ? rank : 1, is_by_row ? 1 : FOLD_TILE_ROWS,
-                              right, STRIPS, rank, 1.0F / 3 };
+    struct fold_tile tile = {
+        got.values, COLUMNS, left,    is_by_row ? rank : 1, is_by_row ? 1 : FOLD_TILE_ROWS, right,
+        STRIPS,     rank,    1.0F / 3
+    };
     fill(left, FOLD_TILE_ROWS * rank, size, has_oddities);
     fill(right, rank * COLUMNS, size, has_oddities);
     fill(got.values, WEIGHTS, size * size, has_oddities);

@@ -27,8 +27,11 @@ static const struct array *random_matrix(uint64_t rows, uint64_t columns)
     assert_made(values);
     for (uint64_t i = 0; values && i < rows * columns; i++)
         values[i] = (float)random_below(1 << 24) / (1 << 23) - 1;
-    struct array array = { .kind = ARRAY_MEMORY, .dtype = DTYPE_F32, .count = rows * columns,
-                           .shape = *SHAPE(rows, columns), .memory = values };
+    struct array array = { .kind = ARRAY_MEMORY,
+                           .dtype = DTYPE_F32,
+                           .count = rows * columns,
+                           .shape = *SHAPE(rows, columns),
+                           .memory = values };
     return arena_copy(&arena, &array, sizeof array, &error);
 }
 
@@ -39,7 +42,8 @@ static void *read_whole(const struct array *array, enum dtype dtype)
     return out;
 }
 
-static const char *define(const struct trial *trial, const struct array *base, const struct low_rank_update *update)
+static const char *define(const struct trial *trial, const struct array *base,
+                          const struct low_rank_update *update)
 {
     float *values = read_whole(base, DTYPE_F32);
     const float *down = update->down->memory, *up = update->up->memory;
@@ -68,8 +72,10 @@ static bool read_one(void *context, size_t index, struct error *own_error)
     const struct reading *reading = context;
     size_t size = dtype_size(reading->array->dtype), bytes = reading->counts[index] * size;
     char *out = arena_array(&scratch, bytes + 2, 1, own_error);
-    return out && cpu_read(reading->array, reading->firsts[index], reading->counts[index], out + 1, own_error) &&
-           ((!out[0] && !out[bytes + 1] && memcmp(out + 1, reading->expected + reading->firsts[index] * size, bytes) == 0) ||
+    return out &&
+           cpu_read(reading->array, reading->firsts[index], reading->counts[index], out + 1, own_error) &&
+           ((!out[0] && !out[bytes + 1] &&
+             memcmp(out + 1, reading->expected + reading->firsts[index] * size, bytes) == 0) ||
             error_set(own_error, ERROR_CORRUPT, "read %zu differs", index));
 }
 
@@ -77,10 +83,13 @@ static void check(const struct trial *trial)
 {
     uint64_t inputs = trial->is_transposed ? trial->rows : trial->columns;
     uint64_t outputs = trial->is_transposed ? trial->columns : trial->rows, count = inputs * outputs;
-    const struct array *base = array_cast(random_matrix(trial->rows, trial->columns), trial->base_dtype, &arena, &error);
+    const struct array *base =
+        array_cast(random_matrix(trial->rows, trial->columns), trial->base_dtype, &arena, &error);
     struct low_rank_update update = { random_matrix(trial->rank, inputs), random_matrix(outputs, trial->rank),
-                                      trial->is_dora ? random_matrix(1, outputs) : NULL, 0.3F, trial->is_transposed };
-    struct reading reading = { .array = array_cast(array_fold(base, &update, &arena, &error), trial->dtype, &arena, &error),
+                                      trial->is_dora ? random_matrix(1, outputs) : NULL, 0.3F,
+                                      trial->is_transposed };
+    struct reading reading = { .array = array_cast(array_fold(base, &update, &arena, &error), trial->dtype,
+                                                   &arena, &error),
                                .expected = define(trial, base, &update) };
     assert_made(reading.array);
     for (size_t i = 0; i < READS - 1; i++) {
@@ -96,8 +105,8 @@ TEST(small_shapes_in_every_type)
 {
     static const enum dtype floats[] = { DTYPE_F32, DTYPE_BF16, DTYPE_F16 };
     for (unsigned i = 0; i < 4 * 9 * 2; i++)
-        check(&(struct trial){ 1 + random_below(110), 1 + random_below(140), 1 + random_below(9), i & 1, i & 2,
-                               floats[i / 4 % 3], floats[i / 12 % 3] });
+        check(&(struct trial){ 1 + random_below(110), 1 + random_below(140), 1 + random_below(9), i & 1,
+                               i & 2, floats[i / 4 % 3], floats[i / 12 % 3] });
 }
 
 TEST(several_bands_and_panels)
@@ -114,10 +123,12 @@ TEST(factors_that_do_not_fit)
     const struct low_rank_update updates[] = { { down, up, NULL, 1, true },
                                                { down, random_matrix(4, 3), NULL, 1, false },
                                                { random_matrix(0, 6), random_matrix(4, 0), NULL, 1, false },
-                                               { random_matrix(9000, 6), random_matrix(4, 9000), NULL, 1, false } };
+                                               { random_matrix(9000, 6), random_matrix(4, 9000), NULL, 1,
+                                                 false } };
     for (size_t i = 0; i < COUNT_OF(updates); i++)
         assert_refused(array_fold(base, &updates[i], &arena, &error), ERROR_UNSUPPORTED);
-    assert_refused(array_fold(base, &(struct low_rank_update){ down, up, down, 1, false }, &arena, &error), ERROR_CORRUPT);
+    assert_refused(array_fold(base, &(struct low_rank_update){ down, up, down, 1, false }, &arena, &error),
+                   ERROR_CORRUPT);
 }
 
 int main(void)

@@ -124,16 +124,20 @@ bool adapter_is_in_file_form(const struct adapter *adapter)
     return adapter->lacks_its_name && (*adapter->prefix || adapter->origin);
 }
 
-/* PEFT copies the outermost module whose path ends with an entry of modules_to_save. */
+/* PEFT copies the outermost module whose path ends with an entry of modules_to_save, and on request the head
+ * that is tied to such a module. */
 static size_t find_copied_module(const struct adapter *adapter, const char *name)
 {
     const char *path = text_after(name, adapter->prefix);
+    bool keeps_ties = cJSON_IsTrue(json_get(adapter->settings, "ensure_weight_tying"));
     for (const char *dot = path ? strchr(path, '.') : NULL; dot; dot = strchr(dot + 1, '.')) {
         const cJSON *entry;
         cJSON_ArrayForEach (entry, json_get(adapter->settings, "modules_to_save")) {
             const char *ending = cJSON_GetStringValue(entry);
             size_t size = ending ? strlen(ending) : 0;
             if (size && size <= (size_t)(dot - path) && memcmp(dot - size, ending, size) == 0)
+                return (size_t)(dot + 1 - name);
+            if (keeps_ties && text_ends_with(ending, "embed_tokens") && text_after(path, "lm_head."))
                 return (size_t)(dot + 1 - name);
         }
     }

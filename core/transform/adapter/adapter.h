@@ -1,8 +1,8 @@
 /* The transforms for a run that trained a PEFT adapter, in the order that they are used. */
 #pragma once
 
-#include "catalog/catalog.h"
 #include "transform/adapter/peft_name.h"
+#include "transform/base_names.h"
 
 #include <cJSON.h>
 
@@ -11,14 +11,16 @@
     "Give --adapter-config the run's adapter_config.json, or for a plain LoRA give --lora-alpha."
 
 struct adapter {
-    const char *prefix;    /* what the live model's names have before the base model's own */
-    size_t wrapper_size;   /* how much of that is a wrapper of the user's, and not PEFT's */
-    text_list names;       /* of the adapters: at least one */
-    bool lacks_its_name;   /* PEFT chose the tensors and removed the name, as it does to save them */
-    cJSON *settings;       /* of adapter_config.json; the owner of the adapter frees them */
-    const char *origin;    /* the file that they came from, or NULL */
-    bool is_on_base_model; /* the frozen weights are not the run's own */
-    struct map hub_names;  /* by live name, where the base model has a tensor under another */
+    const char *prefix;      /* what the live model's names have before the base model's own */
+    size_t wrapper_size;     /* how much of that is a wrapper of the user's, and not PEFT's */
+    text_list names;         /* of the adapters: at least one */
+    bool lacks_its_name;     /* PEFT chose the tensors and removed the name, as it does to save them */
+    cJSON *settings;         /* of adapter_config.json; the owner of the adapter frees them */
+    const char *origin;      /* the file that they came from, or NULL */
+    bool is_on_base_model;   /* the frozen weights are not the run's own */
+    const char *unlike_live; /* one of those that the live model held in another form, or NULL */
+    bool is_order_given;     /* the user named the settings, and so vouches for the order of their patterns */
+    struct map hub_names;    /* by live name, where the base model has a tensor under another */
 };
 
 /* One layer's LoRA. */
@@ -70,18 +72,10 @@ bool adapter_find_scales(const struct adapter *adapter, const lora_list *loras, 
 
 /* frozen.c */
 
-struct adapter_base {
-    const struct catalog *catalog; /* or NULL */
-    const cJSON *config;           /* or NULL */
-    /* Renames a catalog's tensors from live names to the Hub's. */
-    bool (*give_hub_names)(void *context, struct catalog *catalog, struct error *error);
-    void *context;
-};
-
 bool adapter_needs_base(const struct adapter *adapter, const struct catalog *catalog);
 /* Adds the base model's weights, under the names that they have inside PEFT's wrappers. */
-bool adapter_fill(struct adapter *adapter, struct catalog *catalog, const struct adapter_base *base,
-                  struct error *error);
+bool adapter_fill(struct adapter *adapter, struct catalog *catalog, const struct base_model *base,
+                  array_reader *read, struct error *error);
 
 /* merge.c */
 
@@ -92,10 +86,6 @@ bool adapter_merge(const struct adapter *adapter, struct catalog *catalog, const
 
 /* embeddings.c */
 
-/* The table of token embeddings under any of PEFT's names, or NULL. A frozen one beats its trained copy. */
-struct tensor *adapter_find_embedding(const struct catalog *catalog);
-/* Whether a model that was saved without its head gets `lm_head.weight` from `embedding`. */
-bool adapter_head_is_tied(const cJSON *config, const struct tensor *embedding);
 /* After a merge: makes the config say so if the adapter changed an embedding or a head that it ties. */
 bool adapter_untie(const struct adapter *adapter, struct catalog *merged, cJSON *config, struct error *error);
 

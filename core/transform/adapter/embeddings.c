@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "container/json.h"
+#include "transform/hub/tie_pairs.h"
 
 #include <stdlib.h>
 
@@ -12,25 +13,11 @@ static const char *const embeddings[] = { "*embed_tokens.weight",    "*wte.weigh
                                           "*tok_embeddings.weight",  "*tokens_embed.weight",
                                           "transformer.w.weight",    NULL };
 
-static bool is_embedding(const struct tensor *tensor, enum peft_role *role)
+static const struct tensor *find_embedding(const struct catalog *merged)
 {
-    CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    struct error ignored;
-    struct peft_name parts;
-    bool is_found = peft_name_parse(tensor->name, &parts, &scratch, &ignored) &&
-                    parts.role <= PEFT_TRAINED_COPY &&
-                    text_match_any(peft_name_target(&parts, &scratch, &ignored), embeddings);
-    *role = parts.role;
-    return is_found && tensor->values && tensor->values->shape.rank == 2;
-}
-
-struct tensor *adapter_find_embedding(const struct catalog *catalog)
-{
-    vector_each (tensor, &catalog->tensors) {
-        enum peft_role role;
-        if (is_embedding(*tensor, &role) && role != PEFT_TRAINED_COPY)
+    vector_each (tensor, &merged->tensors)
+        if (text_match_any((*tensor)->name, embeddings) && (*tensor)->values->shape.rank == 2)
             return *tensor;
-    }
     return NULL;
 }
 
@@ -42,24 +29,10 @@ static bool declares_ties(const cJSON *config)
     return setting ? cJSON_IsTrue(setting) : config && (!version || strtol(version, NULL, 10) < 5);
 }
 
-bool adapter_head_is_tied(const cJSON *config, const struct tensor *embedding)
-{
-    static const char *const generators[] = { "*ForCausalLM", "*LMHeadModel", "*ForConditionalGeneration",
-                                              NULL };
-    /* Their heads have other names. */
-    static const char *const exceptions[] = { "biogpt",   "trocr", "whisper", "gpt_neox_japanese",
-                                              "kosmos-2", "csm",   "blt",     "modernbert-decoder",
-                                              NULL };
-    const char *architecture = cJSON_GetStringValue(cJSON_GetArrayItem(json_get(config, "architectures"), 0));
-    return declares_ties(config) && text_match_any(architecture, generators) &&
-           !text_match_any(json_text(config, "model_type"), exceptions) &&
-           !text_match(embedding->name, "*embeddings.word_embeddings.*", NULL) &&
-           !cJSON_IsTrue(json_get(config, "is_encoder_decoder"));
-}
-
 struct tables {
     const struct tensor *changed; /* the first that the adapter changed */
-    size_t count, changed_count;
+    size_t count;
+    bool has_unchanged_from_base;
     bool has_changed_embedding;
 };
 
@@ -73,7 +46,7 @@ static struct tables find_tables(const struct catalog *merged, const struct tens
             text_match(tensor->name, "*.#.*", NULL))
             continue;
         tables.count++;
-        tables.changed_count += tensor->is_own_parameter;
+        tables.has_unchanged_from_base |= tensor->is_from_base && !tensor->is_own_parameter;
         tables.changed = tables.changed || !tensor->is_own_parameter ? tables.changed : tensor;
         tables.has_changed_embedding |= tensor->is_own_parameter && text_match_any(tensor->name, embeddings);
     }
@@ -92,22 +65,36 @@ static bool check_untieable(const struct adapter *adapter, const struct tables *
     if (is_tied && tables->count < 2 && !adapter_replaces_head(adapter))
         return adapter_refuse(
             error, "the adapter changes %s, and the name of the head that was tied to it is not known", name);
-    return !is_tied || tables->changed_count > 1 ||
+    return !is_tied || !tables->has_unchanged_from_base ||
            !cJSON_IsTrue(json_get(adapter->settings, "ensure_weight_tying")) ||
            adapter_refuse(
                error, "ensure_weight_tying is set, but of two tied weights only %s was saved changed", name);
 }
 
+/* For the ties that only the class knows of. A sample of the values could miss what the adapter changed. */
+static bool keep_pairs_apart(const struct catalog *merged, cJSON *config, struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    tie_pair_list pairs = { 0 };
+    if (!tie_pairs_find(&pairs, merged, config, &scratch, error))
+        return false;
+    vector_each (pair, &pairs)
+        if (pair->copy && pair->original &&
+            (pair->copy->is_own_parameter || pair->original->is_own_parameter))
+            pair->copy->is_own_parameter = pair->original->is_own_parameter = true;
+    return true;
+}
+
 bool adapter_untie(const struct adapter *adapter, struct catalog *merged, cJSON *config, struct error *error)
 {
-    const struct tensor *embedding = adapter_find_embedding(merged);
+    const struct tensor *embedding = find_embedding(merged);
     struct tables tables = embedding ? find_tables(merged, embedding) : (struct tables){ 0 };
     if (!config || !tables.changed)
-        return true;
+        return !config || keep_pairs_apart(merged, config, error);
     if (!check_untieable(adapter, &tables, config, error))
         return false;
     if (!declares_ties(config))
-        return true;
+        return keep_pairs_apart(merged, config, error);
     cJSON *text = json_get(config, "text_config");
     return json_set(config, "tie_word_embeddings", cJSON_CreateFalse(), error) &&
            (!cJSON_IsObject(text) || json_set(text, "tie_word_embeddings", cJSON_CreateFalse(), error)) &&

@@ -13,14 +13,14 @@
 
 enum { MAX_PATTERN_BYTES = 4096, MAX_MATCH_HEAP_KIB = 8 << 10, MAX_STEPS = 200000000 };
 
-struct matcher {
+struct key_matcher {
     pcre2_match_context *limits;
     pcre2_match_data *data;
     pcre2_code *code; /* of the key in hand, or NULL if that is only a path */
     int64_t steps_left;
 };
 
-static void matcher_destroy(const struct matcher *matcher)
+static void key_matcher_destroy(const struct key_matcher *matcher)
 {
     pcre2_code_free(matcher->code);
     pcre2_match_data_free(matcher->data);
@@ -30,13 +30,13 @@ static void matcher_destroy(const struct matcher *matcher)
 static int count_step(pcre2_callout_block *block, void *context)
 {
     (void)block;
-    return --((struct matcher *)context)->steps_left < 0 ? PCRE2_ERROR_MATCHLIMIT : 0;
+    return --((struct key_matcher *)context)->steps_left < 0 ? PCRE2_ERROR_MATCHLIMIT : 0;
 }
 
-static bool matcher_init(struct matcher *matcher, struct error *error)
+static bool key_matcher_init(struct key_matcher *matcher, struct error *error)
 {
-    *matcher = (struct matcher){ pcre2_match_context_create(NULL), pcre2_match_data_create(1, NULL), NULL,
-                                 MAX_STEPS };
+    *matcher = (struct key_matcher){ pcre2_match_context_create(NULL), pcre2_match_data_create(1, NULL), NULL,
+                                     MAX_STEPS };
     if (!matcher->limits || !matcher->data)
         return error_set(error, ERROR_SYSTEM, "out of memory");
     pcre2_set_heap_limit(matcher->limits, MAX_MATCH_HEAP_KIB);
@@ -50,7 +50,7 @@ static bool differs_in_python(const char *key)
     return strstr(key, "{,") || strstr(key, "[:") || strstr(key, "(*") || strstr(key, "\\Q");
 }
 
-static bool matcher_use(struct matcher *matcher, const char *key, struct error *error)
+static bool key_matcher_use(struct key_matcher *matcher, const char *key, struct error *error)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     static const char path_characters[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.";
@@ -83,8 +83,8 @@ static bool ends_with_path(const char *path, const char *key)
     return true;
 }
 
-static bool matcher_test(struct matcher *matcher, const char *key, const char *path, bool *matches,
-                         struct error *error)
+static bool key_matcher_test(struct key_matcher *matcher, const char *key, const char *path, bool *matches,
+                             struct error *error)
 {
     int result = ends_with_path(path, key) ? 0 : PCRE2_ERROR_NOMATCH;
     if (matcher->code)
@@ -95,24 +95,40 @@ static bool matcher_test(struct matcher *matcher, const char *key, const char *p
            error_set(error, ERROR_UNSUPPORTED, "takes too long to match");
 }
 
-/* Gives each path the value of the first key that it matches, or else the common setting. */
-static bool look_up(struct matcher *matcher, const cJSON *settings, const char *common, const char *patterns,
-                    const text_list *paths, const cJSON **values, struct error *error)
+/* The keys of one table that match a layer. PEFT took the first, but sorts them as it saves. */
+struct matches {
+    const cJSON *first;
+    const cJSON *rival; /* a later one with another value */
+    bool has_own_rank;  /* one has the rank of the layer's tensors as its value */
+};
+
+static void add_match(struct matches *matches, const cJSON *entry, const struct lora *lora)
 {
-    const cJSON *entry, *table = json_get(settings, patterns), *otherwise = json_get(settings, common);
-    for (size_t i = 0; i < paths->count; i++)
-        values[i] = otherwise;
-    table = cJSON_IsObject(table) ? table : NULL;
+    if (!matches->first)
+        matches->first = entry;
+    else if (json_real(entry, NAN) != json_real(matches->first, NAN))
+        matches->rival = entry;
+    matches->has_own_rank |= json_integer(entry, -1) == (int64_t)lora->down->values->shape.dims[0];
+}
+
+static const struct matches *look_up(struct key_matcher *matcher, const cJSON *table, const lora_list *loras,
+                                     const text_list *paths, struct arena *arena, struct error *error)
+{
+    struct matches *found = arena_array(arena, paths->count, sizeof *found, error);
+    const cJSON *entry;
+    table = found && cJSON_IsObject(table) ? table : NULL;
     cJSON_ArrayForEach (entry, table) {
-        bool is_good = matcher_use(matcher, entry->string, error), matches = false;
-        for (size_t i = 0; is_good && i < paths->count; i++) {
-            is_good = matcher_test(matcher, entry->string, paths->items[i], &matches, error);
-            values[i] = matches && values[i] == otherwise ? entry : values[i];
+        bool is_good = key_matcher_use(matcher, entry->string, error), matches = false;
+        for (size_t i = 0; is_good && i < paths->count; i++)
+            if ((is_good = key_matcher_test(matcher, entry->string, paths->items[i], &matches, error)) &&
+                matches)
+                add_match(&found[i], entry, loras->items[i]);
+        if (!is_good) {
+            error_prefix(error, "%s: %.100s", table->string, entry->string);
+            return NULL;
         }
-        if (!is_good)
-            return error_prefix(error, "%s: %.100s", patterns, entry->string);
     }
-    return true;
+    return found;
 }
 
 static bool list_paths(const struct adapter *adapter, const lora_list *loras, text_list *paths,
@@ -130,19 +146,32 @@ static bool list_paths(const struct adapter *adapter, const lora_list *loras, te
     return true;
 }
 
-static bool find_scale(const cJSON *settings, const struct lora *lora, const cJSON *stated_rank,
-                       const cJSON *alpha, float *scale, struct error *error)
+static bool check_tensors(const cJSON *settings, const struct lora *lora, const struct matches *ranks,
+                          struct error *error)
 {
     uint64_t rank = lora->down->values->shape.dims[0];
+    int64_t stated = json_integer(ranks->first ? ranks->first : json_get(settings, "r"), (int64_t)rank);
     bool is_dora = cJSON_IsTrue(json_get(settings, "use_dora"));
-    bool is_rank_stabilized = cJSON_IsTrue(json_get(settings, "use_rslora"));
-    if (stated_rank && json_integer(stated_rank, -1) != (int64_t)rank)
+    if (stated != (int64_t)rank && !ranks->has_own_rank)
         return error_set(error, ERROR_UNSUPPORTED, "gives rank %" PRId64 " to %s, which has rank %" PRIu64,
-                         json_integer(stated_rank, -1), lora->down->name, rank);
-    if (is_dora != (lora->magnitudes != NULL))
-        return error_set(error, ERROR_UNSUPPORTED, "use_dora is %s, but %slora_magnitude_vector is %s",
-                         is_dora ? "true" : "false", lora->module, is_dora ? "missing" : "there");
-    *scale = (float)(json_real(alpha, NAN) / (is_rank_stabilized ? sqrt((double)rank) : (double)rank));
+                         stated, lora->down->name, rank);
+    return is_dora == (lora->magnitudes != NULL) ||
+           error_set(error, ERROR_UNSUPPORTED, "use_dora is %s, but %slora_magnitude_vector is %s",
+                     is_dora ? "true" : "false", lora->module, is_dora ? "missing" : "there");
+}
+
+static bool find_scale(const struct adapter *adapter, const struct lora *lora, const struct matches *alphas,
+                       float *scale, struct error *error)
+{
+    const cJSON *settings = adapter->settings;
+    if (alphas->rival && !adapter->is_order_given)
+        return error_set(error, ERROR_UNSUPPORTED,
+                         "the keys %.100s and %.100s of alpha_pattern both match %s, and "
+                         "PEFT does not save which of them came first",
+                         alphas->first->string, alphas->rival->string, lora->down->name);
+    double alpha = json_real(alphas->first ? alphas->first : json_get(settings, "lora_alpha"), NAN);
+    double rank = (double)lora->down->values->shape.dims[0];
+    *scale = (float)(alpha / (cJSON_IsTrue(json_get(settings, "use_rslora")) ? sqrt(rank) : rank));
     return isfinite(*scale) ||
            error_set(error, ERROR_UNSUPPORTED, "gives no usable alpha to %s", lora->down->name);
 }
@@ -151,20 +180,21 @@ bool adapter_find_scales(const struct adapter *adapter, const lora_list *loras, 
                          struct error *error)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    CLEANUP(matcher_destroy) struct matcher matcher = { 0 };
+    CLEANUP(key_matcher_destroy) struct key_matcher matcher = { 0 };
     text_list paths = { 0 };
     const cJSON *settings = adapter->settings;
-    const cJSON **ranks = arena_array(&scratch, loras->count, sizeof *ranks, error);
-    const cJSON **alphas = arena_array(&scratch, loras->count, sizeof *alphas, error);
-    if (!ranks || !alphas || !matcher_init(&matcher, error) ||
-        !list_paths(adapter, loras, &paths, &scratch, error))
+    if (!key_matcher_init(&matcher, error) || !list_paths(adapter, loras, &paths, &scratch, error))
         return false;
-    bool is_good = look_up(&matcher, settings, "r", "rank_pattern", &paths, ranks, error) &&
-                   look_up(&matcher, settings, "lora_alpha", "alpha_pattern", &paths, alphas, error);
+    const struct matches *ranks =
+        look_up(&matcher, json_get(settings, "rank_pattern"), loras, &paths, &scratch, error);
+    const struct matches *alphas =
+        ranks ? look_up(&matcher, json_get(settings, "alpha_pattern"), loras, &paths, &scratch, error) : NULL;
+    bool is_good = alphas != NULL;
     for (size_t i = 0; is_good && i < loras->count; i++)
-        is_good = find_scale(settings, loras->items[i], ranks[i], alphas[i], &scales[i], error);
+        is_good = check_tensors(settings, loras->items[i], &ranks[i], error) &&
+                  find_scale(adapter, loras->items[i], &alphas[i], &scales[i], error);
     return is_good ||
            error_prefix(error, "%s", adapter->origin ? adapter->origin : "the adapter's settings") ||
-           error_hint(error,
-                      "Give --adapter-config the adapter_config.json that this adapter was trained with.");
+           error_hint(error, "Give --adapter-config the settings that it was trained with, with any patterns "
+                             "in their order.");
 }

@@ -115,7 +115,8 @@ bool adapter_check_scaling(const struct adapter *adapter, struct error *error)
 static bool is_set(const cJSON *setting)
 {
     const char *text = cJSON_GetStringValue(setting);
-    return cJSON_IsTrue(setting) || (setting && setting->child) || json_real(setting, 0) != 0 || (text && *text);
+    return cJSON_IsTrue(setting) || (setting && setting->child) || json_real(setting, 0) != 0 ||
+           (text && *text);
 }
 
 static bool check_method(const struct adapter *adapter, struct error *error)

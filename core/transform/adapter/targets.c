@@ -1,6 +1,7 @@
 #include "transform/adapter/targets.h"
 
 #include "base/text.h"
+#include "transform/transform.h"
 
 #include <string.h>
 
@@ -19,16 +20,9 @@ struct target *targets_get(struct targets *targets, const char *name)
 }
 
 /* A layer's bias is no target of its LoRA, but moves into the wrapper with the weight. */
-static bool collect_lora(struct targets *targets, struct target *target, const struct tensor *tensor,
-                         const struct peft_name *parts)
+static bool collect_lora(struct targets *targets, struct target *target, const struct peft_name *parts)
 {
-    if (!tensor->values)
-        return error_set(targets->error, ERROR_UNSUPPORTED, "%s was frozen, and the trainer did not save it",
-                         tensor->name);
-    if (parts->role == PEFT_DOWN || parts->role == PEFT_EMBEDDING_DOWN)
-        target->down = tensor;
-    if (parts->role == PEFT_UP || parts->role == PEFT_EMBEDDING_UP)
-        target->up = tensor;
+    target->has_lora = true;
     target->frozen = (struct peft_name){ PEFT_BASE_LAYER, parts->module, NULL, "weight" };
     int module_size = (int)(strlen(target->name) - strlen("weight"));
     struct target *bias = targets_get(
@@ -53,7 +47,7 @@ static bool collect_tensor(struct targets *targets, const struct tensor *tensor)
     struct target *target = targets_get(
         targets, text_after(peft_name_target(&parts, targets->arena, targets->error), targets->prefix));
     if (!target || peft_role_is_lora(parts.role))
-        return target && collect_lora(targets, target, tensor, &parts);
+        return target && collect_lora(targets, target, &parts);
     if (tensor->values)
         target->saved = tensor;
     if (parts.role != PEFT_PLAIN)
@@ -70,91 +64,105 @@ bool targets_collect(struct targets *targets, const struct catalog *catalog)
     return true;
 }
 
-static const struct array *have_no_values(const struct array *deferred, struct error *error)
+/* One way in which the live model may have named the base's tensors. */
+struct spelling {
+    bool is_loaded;      /* as transformers 5 renames them; earlier releases kept the files' names */
+    const char *added;   /* a base that was published without its head lacks the first part of each name */
+    const char *removed; /* and a model that was trained without its head does */
+};
+
+struct speller {
+    const struct targets *targets;
+    const struct catalog *base;
+    const struct live_name *live;
+};
+
+static const char *spell(const struct speller *speller, const struct spelling *spelling, size_t index,
+                         bool keeps_packed)
 {
-    (void)deferred;
-    return error_null(error, ERROR_UNSUPPORTED, "is only a name");
+    const struct live_name *live = &speller->live[index];
+    const char *name = spelling->is_loaded && !(keeps_packed && live->is_converted)
+                           ? live->name
+                           : speller->base->tensors.items[index]->name;
+    const char *inner = text_after(name, spelling->removed);
+    return arena_format(speller->targets->arena, speller->targets->error, "%s%s", spelling->added,
+                        inner ? inner : name);
 }
 
-static const struct array *stand_in_for(const struct targets *targets, const struct target *target)
+static const struct target *find_held(const struct targets *targets, const char *name)
 {
-    if (target->saved)
-        return target->saved->values;
-    uint64_t outputs = target->up ? target->up->values->shape.dims[0] : 1;
-    const struct shape *shape = target->down ? SHAPE(outputs, target->down->values->shape.dims[1]) : SHAPE(1);
-    return array_deferred(DTYPE_F32, shape, have_no_values, NULL, targets->arena, targets->error);
+    const struct target *target = name ? map_get(&targets->by_name, name) : NULL;
+    return target && (target->has_lora || target->saved) ? target : NULL;
 }
 
-/* Sends stand-ins for the targets through the renaming. Each keeps its index where its group would be. */
-static bool find_hub_names(struct targets *targets, const struct adapter_base *base)
+static const char *first_part(const struct targets *targets)
 {
-    struct catalog *probe = catalog_new(targets->arena, targets->error);
-    const struct array **sent = arena_array(targets->arena, targets->all.count, sizeof *sent, targets->error);
-    if (!probe || !sent)
-        return false;
-    for (size_t i = 0; i < targets->all.count; i++) {
-        const struct target *target = targets->all.items[i];
-        struct tensor *tensor =
-            catalog_add(probe, target->name, sent[i] = stand_in_for(targets, target), targets->error);
-        if (!tensor)
-            return false;
-        tensor->group = (int)i;
-    }
-    struct error ignored; /* the names may be the Hub's already, and matching will tell */
-    if (!base->give_hub_names(base->context, probe, &ignored))
-        return true;
-    vector_each (tensor, &probe->tensors) {
-        size_t index = (size_t)(*tensor)->group;
-        if (index >= targets->all.count)
-            continue;
-        struct target *target = targets->all.items[index];
-        if ((*tensor)->values == sent[index])
-            target->hub_name = (*tensor)->name;
-        else if (target->saved || target->down)
-            return adapter_refuse(targets->error, "%s is laid out otherwise in the base model's files",
-                                  target->name);
-    }
-    return true;
-}
-
-/* The first part of the names, where the base model has them without it, or has one more. */
-static const struct tensor *find_at_other_level(struct targets *targets, const struct target *target,
-                                                const struct catalog *base)
-{
-    static const char *const bodies[] = { "model.", "transformer." };
-    const struct tensor *source = catalog_find_in_base(base, target->name);
-    if (source) {
-        targets->parent =
-            arena_string(targets->arena, target->name, strcspn(target->name, ".") + 1, targets->error);
-        return source;
-    }
-    for (size_t i = 0; !source && i < COUNT_OF(bodies); i++)
-        source =
-            catalog_find(base, arena_format(targets->arena, targets->error, "%s%s", bodies[i], target->name));
-    return source;
-}
-
-static bool match_target(struct targets *targets, struct target *target, const struct catalog *base)
-{
-    const struct tensor *source = catalog_find(base, target->hub_name);
-    source = source ? source : catalog_find(base, target->name);
-    source = source ? source : find_at_other_level(targets, target, base);
-    if (!source || !targets->parent)
-        return targets->parent != NULL;
-    if (map_get(&targets->by_source, source->name))
-        return adapter_refuse(targets->error, "two of its tensors stand for the base model's %s",
-                              source->name);
-    target->source = source;
-    return map_put(&targets->by_source, targets->arena, source->name, target, targets->error);
-}
-
-bool targets_match(struct targets *targets, const struct adapter_base *base)
-{
-    targets->parent = "";
-    if (!find_hub_names(targets, base))
-        return false;
     vector_each (target, &targets->all)
-        if (!match_target(targets, *target, base->catalog))
-            return false;
-    return true;
+        if ((*target)->has_lora && !text_after((*target)->name, "lm_head."))
+            return arena_string(targets->arena, (*target)->name, strcspn((*target)->name, ".") + 1,
+                                targets->error);
+    return "";
+}
+
+/* The one that gives the most targets a tensor. Each target is then checked by itself. */
+static bool choose_spelling(const struct speller *speller, struct spelling *best)
+{
+    const char *parent = first_part(speller->targets);
+    const struct spelling spellings[] = { { true, "", "" },       { false, "", "" },
+                                          { true, parent, "" },   { false, parent, "" },
+                                          { true, "", "model." }, { true, "", "transformer." } };
+    size_t most = 0;
+    *best = spellings[0];
+    for (size_t i = 0; parent && i < COUNT_OF(spellings); i++) {
+        struct map found = { 0 };
+        for (size_t index = 0; index < speller->base->tensors.count; index++) {
+            const struct target *target =
+                find_held(speller->targets, spell(speller, &spellings[i], index, false));
+            if (target &&
+                !map_put(&found, speller->targets->arena, target->name, target, speller->targets->error))
+                return false;
+        }
+        *best = found.count > most ? spellings[i] : *best;
+        most = found.count > most ? found.count : most;
+    }
+    return parent != NULL;
+}
+
+static bool add_respelled(const struct speller *speller, const struct spelling *spelling, size_t index,
+                          struct catalog *respelled, struct adapter *adapter)
+{
+    struct error *error = speller->targets->error;
+    const struct tensor *source = speller->base->tensors.items[index];
+    bool is_converted = spelling->is_loaded && speller->live[index].is_converted;
+    const struct target *packed =
+        is_converted ? find_held(speller->targets, spell(speller, spelling, index, false)) : NULL;
+    if (packed)
+        return adapter_refuse(error, "%s is laid out otherwise in the base model's files", packed->name);
+    if (is_converted || !text_after(source->name, spelling->removed))
+        adapter->unlike_live = source->name;
+    struct tensor *tensor =
+        catalog_add(respelled, spell(speller, spelling, index, true), source->values, error);
+    if (!tensor)
+        return false;
+    /* save_pretrained does not take an added part away again. */
+    const char *hub_name = *spelling->added
+                               ? arena_format(respelled->arena, error, "%s%s", spelling->added, source->name)
+                               : source->name;
+    return hub_name && (text_equals(tensor->name, hub_name) ||
+                        map_put(&adapter->hub_names, respelled->arena, tensor->name, hub_name, error));
+}
+
+struct catalog *targets_respell_base(const struct targets *targets, const struct base_model *base,
+                                     array_reader *read, struct adapter *adapter)
+{
+    struct speller speller = { targets, base->catalog,
+                               base_live_names(base, targets->arena, targets->error) };
+    struct catalog *respelled = catalog_new(base->catalog->arena, targets->error);
+    struct spelling spelling;
+    if (!speller.live || !respelled || !choose_spelling(&speller, &spelling))
+        return NULL;
+    for (size_t index = 0; index < base->catalog->tensors.count; index++)
+        if (!add_respelled(&speller, &spelling, index, respelled, adapter))
+            return NULL;
+    return transform_find_ties(respelled, base->config, read, targets->error) ? respelled : NULL;
 }

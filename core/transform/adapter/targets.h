@@ -8,9 +8,7 @@ struct target {
     const char *name;           /* the live one, without the prefix */
     struct peft_name frozen;    /* where the live model keeps the base's tensor */
     const struct tensor *saved; /* the checkpoint's own values for it, or NULL */
-    const struct tensor *down, *up;
-    const char *hub_name;        /* or NULL */
-    const struct tensor *source; /* in the base model, or NULL */
+    bool has_lora;
 };
 
 struct targets {
@@ -18,11 +16,14 @@ struct targets {
     struct arena *arena;
     struct error *error;
     VECTOR(struct target *) all;
-    struct map by_name, by_source;
-    const char *parent; /* what a base that was published without its head lacks before each name */
+    struct map by_name;
 };
 
 /* The target of that name, which is added if it is new. */
 struct target *targets_get(struct targets *targets, const char *name);
 bool targets_collect(struct targets *targets, const struct catalog *catalog);
-bool targets_match(struct targets *targets, const struct adapter_base *base);
+
+/* The base's tensors under the names that the targets use, with the tied ones that its files leave out. What
+ * it renames is recorded in the adapter. */
+struct catalog *targets_respell_base(const struct targets *targets, const struct base_model *base,
+                                     array_reader *read, struct adapter *adapter);

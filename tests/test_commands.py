@@ -3,7 +3,9 @@
 import json
 import mmap
 import os
+import shutil
 import subprocess
+from functools import partial
 
 import casecheck
 import pytest
@@ -137,3 +139,11 @@ def test_help_and_version(ckptfs):
     export_help = ckptfs("export", "--help").stdout
     assert b"--param-groups" in export_help and b"--foreground" not in export_help
     assert ckptfs("--version").stdout.startswith(b"ckptfs 0.")
+
+
+def test_mount_works_with_its_standard_streams_closed(ckptfs, mount_point, tmp_path):
+    source = shutil.copy(SAMPLE / "hub/model.safetensors", tmp_path)
+    for last in range(3):
+        folder = mount_point()
+        ckptfs("mount", source, folder, preexec_fn=partial(os.closerange, 0, last + 1))
+        assert_weights(folder)

@@ -2,10 +2,12 @@
 #include "server.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 static int run_unmount(struct invocation *invocation)
 {
@@ -130,10 +132,23 @@ static void raise_descriptor_limit(void)
     }
 }
 
+/* A source file would otherwise get a closed stream's number, and the daemon redirects those. They stay
+ * unwritable, so that lost output is still an error. */
+static void reserve_standard_descriptors(void)
+{
+    int descriptor;
+    do
+        descriptor = open("/dev/null", O_RDONLY);
+    while (descriptor >= 0 && descriptor <= STDERR_FILENO);
+    if (descriptor >= 0)
+        close(descriptor);
+}
+
 int main(int count, char **arguments)
 {
     static struct invocation invocation;
     int status = CKPTFS_OK;
+    reserve_standard_descriptors();
     if (!invocation_parse(&invocation, count, arguments))
         return CKPTFS_USAGE;
     raise_descriptor_limit();

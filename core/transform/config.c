@@ -105,6 +105,19 @@ static bool check_layers(const struct checker *checker)
                      "it has %" PRIu64 " layers, but the tensors have %" PRIu64, stated, layers);
 }
 
+/* The rows for special tokens that an architecture keeps out of vocab_size. */
+static int64_t added_rows(const cJSON *config)
+{
+    static const struct {
+        const char *model_type;
+        int64_t rows;
+    } additions[] = { { "mllama_text_model", 8 } };
+    for (size_t i = 0; i < COUNT_OF(additions); i++)
+        if (text_equals(json_text(config, "model_type"), additions[i].model_type))
+            return additions[i].rows;
+    return 0;
+}
+
 static bool correct_vocabulary(const struct checker *checker, cJSON *top)
 {
     struct catalog *catalog = checker->catalog;
@@ -115,6 +128,7 @@ static bool correct_vocabulary(const struct checker *checker, cJSON *top)
         if (text_ends_with((*tensor)->name, "lm_head.weight") &&
             (*tensor)->values->shape.dims[0] != (uint64_t)rows)
             return !catalog->has_guessed_shapes || check_size(checker, *tensor, 0, stated, "vocab_size");
+    rows -= added_rows(checker->config);
     if (!stated || stated == rows)
         return true;
     if (catalog->has_guessed_shapes)

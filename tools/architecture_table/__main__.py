@@ -26,10 +26,10 @@ def survey(file: Path) -> None:
 
     warnings.simplefilter("ignore")
     logging.disable()
-    facts = {"version": transformers.__version__, "rules": survey_rules(), "classes": survey_classes()}
-    file.write_text(json.dumps(facts))
-    unbuilt = [name for name, entry in facts["classes"].items() if "holds" not in entry]
-    print(f"{len(facts['classes'])} classes, of which {len(unbuilt)} could not be built:", *unbuilt)
+    classes = survey_classes()
+    file.write_text(json.dumps({"version": transformers.__version__, "rules": survey_rules(), "classes": classes}))
+    unbuilt = [name for name, entry in classes.items() if "holds" not in entry]
+    print(f"{len(classes)} classes, of which {len(unbuilt)} could not be built:", *unbuilt)
 
 
 def write(files: list[Path]) -> None:

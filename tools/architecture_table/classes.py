@@ -18,7 +18,7 @@ from .ties import depends_on_config, describe_ties, tie_default
 Facts = dict[str, Any]
 
 # The mappings through which one model builds another from a sub-config.
-ROLES = {
+ROLES: dict[str, Any] = {
     "base": modeling_auto.MODEL_MAPPING_NAMES,
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -42,7 +42,7 @@ def classes_in(module_name: str) -> Iterator[Any]:
         return
     for name, value in vars(module).items():
         is_model = inspect.isclass(value) and issubclass(value, transformers.PreTrainedModel)
-        if is_model and value.__module__ == module_name and not re.search("Pre[tT]rainedModel$", name):
+        if is_model and value.__module__ == module_name and not re.search("Pre[tT]rained", name):
             yield value
 
 
@@ -81,6 +81,14 @@ def describe_part(path: str, part: Any, config: Any) -> list[str]:
     return [path, type(part).__name__, key, *roles[:1]]
 
 
+def attributes_of(model: Any) -> list[str]:
+    """Those that hold tensors, and those that another config, or an enclosing model, might fill."""
+    initializers = [vars(each).get("__init__") for each in type(model).__mro__ if ".models." in each.__module__]
+    source = "".join(inspect.getsource(each) for each in initializers if each)
+    unset = {name for name in re.findall(r"self\.([a-z]\w*) = ", source) if getattr(model, name, None) is None}
+    return sorted({name.split(".")[0] for name in model.state_dict()} | unset)
+
+
 def describe(model_class: Any, model: Any) -> Facts:
     """`model` is None for a class that cannot be built from its default config."""
     if model is None:
@@ -89,7 +97,7 @@ def describe(model_class: Any, model: Any) -> Facts:
     return {
         "type": model.config.model_type,
         "prefix": model_class.base_model_prefix,
-        "holds": sorted({name.split(".")[0] for name in model.state_dict()}),
+        "holds": attributes_of(model),
         "parts": [describe_part(path, part, model.config) for path, part in inner_models(model)],
         "roles": roles_of(model_class.__name__, model.config.model_type),
         "ties": ties,

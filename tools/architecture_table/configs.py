@@ -27,6 +27,20 @@ BERT_DECODER = BERT | {"is_decoder": True, "add_cross_attention": True}
 MUSICGEN = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
 TALKER = {"shared_expert_intermediate_size": 24}
 OCR_TEXT = {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]}
+SAPIENS_HEAD = {
+    "upsample_out_channels": [8] * 4,
+    "conv_out_channels": [8] * 3,
+    "scale_conv_out_channels": [8] * 3,
+    "scale_final_input_size": 8,
+    "scale_final_hidden_sizes": [8] * 2,
+    "use_pixel_shuffle": True,
+}
+GRANITE_VISION = {
+    "text_config": {"model_type": "granite4_vision_text"},
+    "downsample_rate": "1/2",
+    "deepstack_layer_map": [[-1, 0]],
+    "spatial_target_layers": [0, 1, 2, 3],
+}
 FORECAST = {"prediction_length": 4}
 PADDED = {"text_config": {"model_type": "llama", "pad_token_id": 0}}
 # By class, or else by model type.
@@ -45,7 +59,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "diffusion_gemma": {"vision_config": {"model_type": "gemma4_vision"}},
     "encoder-decoder": {"encoder": BERT, "decoder": BERT_DECODER},
     "focalnet": {"hidden_sizes": [8, 8, 8, 8]},
-    "granite4_vision": {"text_config": {"model_type": "granite4_vision_text"}, "downsample_rate": "1/2"},
+    "granite4_vision": GRANITE_VISION,
     "idefics3": PADDED,
     "informer": FORECAST,
     "lfm2_moe": {"num_hidden_layers": 2, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
@@ -57,7 +71,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     },
     "qwen3_omni_moe": {"talker_config": {"text_config": TALKER, "spatial_merge_size": 2}},
     "qwen3_omni_moe_talker_text": TALKER,
-    "sapiens2": {"head_config": {}},
+    "sapiens2": {"head_config": SAPIENS_HEAD},
     "smolvlm": PADDED,
     "speech-encoder-decoder": {"encoder": {"model_type": "wav2vec2"}, "decoder": BERT_DECODER},
     "time_series_transformer": FORECAST,

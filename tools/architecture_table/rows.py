@@ -55,16 +55,16 @@ def class_rows(surveys: list[Survey]) -> Iterator[str]:
 def rule_rows(surveys: list[Survey]) -> Iterator[str]:
     first_owners: dict[str, str] = {}
     for owner, release, rules in changes(surveys, "rules"):
-        start = f"{{{release},{json.dumps(owner)}"
+        name = json.dumps(owner)
         first_owner = first_owners.setdefault(json.dumps([release, rules]), owner)
         if not rules:
-            yield f"{start},RULE_NONE}},"
+            yield f"{{{release},RULE_NONE,{name}}},"
         elif first_owner != owner:
-            yield f"{start},RULE_SAME_AS,.steps={json.dumps(first_owner)}}},"
+            yield f"{{{release},RULE_SAME_AS,{name},.steps={json.dumps(first_owner)}}},"
         else:
             for rule in rules:
                 ways = ",".join(f"{{{words(patterns)},{words(targets)}}}" for patterns, targets in rule["ways"])
-                yield f"{start},{rule['kind']},{{{ways}}},{json.dumps(rule['steps'])}}},"
+                yield f"{{{release},{rule['kind']},{name},{{{ways}}},{json.dumps(rule['steps'])}}},"
 
 
 def release_rows(surveys: list[Survey]) -> Iterator[str]:

@@ -55,5 +55,5 @@ def describe(loading: Any) -> dict[str, Any]:
 
 
 def survey_rules() -> dict[str, list[dict[str, Any]]]:
-    mapping = conversion_mapping._build_checkpoint_conversion_mapping()
+    mapping = conversion_mapping._build_checkpoint_conversion_mapping()  # type: ignore[no-untyped-call]
     return {owner: [describe(rule) for rule in rules] for owner, rules in mapping.items()}

@@ -14,7 +14,7 @@ struct bundle {
 
 struct converter {
     struct catalog *catalog;
-    const struct architecture *architecture;
+    struct architecture architecture;
     struct arena *scratch;
     struct error *error;
     struct rules rules;
@@ -35,42 +35,71 @@ static const struct rule *find_conversion(struct converter *converter, const cha
 }
 
 /* The loader adds or removes the attribute that holds the model under a head. */
-static bool is_same_place(const struct converter *converter, const char *name, const char *other)
+static const char *without_base_prefix(const struct converter *converter, const char *name)
 {
-    const char *prefix = architecture_class(converter->architecture)->base_prefix;
-    return text_equals(name, other) || text_equals(text_after(text_after(name, prefix), "."), other) ||
-           text_equals(text_after(text_after(other, prefix), "."), name);
+    const char *inner =
+        text_after(text_after(name, architecture_class(&converter->architecture)->base_prefix), ".");
+    return inner ? inner : name;
 }
 
-/* Whether most of the live tensors could have been loaded from the base. */
-static bool check_base(struct converter *converter, const text_list *base_names, bool *is_same_model)
+static bool is_same_place(const struct converter *converter, const char *name, const char *other)
+{
+    return text_equals(name, other) || text_equals(without_base_prefix(converter, name), other) ||
+           text_equals(without_base_prefix(converter, other), name);
+}
+
+/* Counts the live tensors that `rules` would load from files with these names. */
+static bool count_loaded(struct converter *converter, struct rules *rules, const text_list *names,
+                         size_t *count)
 {
     text_list loaded;
     struct map places = { 0 };
-    if (!rules_load(&converter->rules, base_names, &loaded))
+    if (!rules_load(rules, names, &loaded))
         return false;
-    const char *prefix = architecture_class(converter->architecture)->base_prefix;
-    vector_each (name, &loaded) {
-        const char *inner = text_after(text_after(*name, prefix), ".");
-        if (!map_put(&places, converter->scratch, inner ? inner : *name, *name, converter->error))
+    vector_each (name, &loaded)
+        if (!map_put(&places, converter->scratch, without_base_prefix(converter, *name), *name,
+                     converter->error))
             return false;
-    }
-    size_t found = 0;
-    vector_each (name, &converter->live) {
-        const char *inner = text_after(text_after(*name, prefix), ".");
-        found += map_get(&places, inner ? inner : *name) != NULL;
-    }
-    *is_same_model = found * 2 > converter->live.count;
+    *count = 0;
+    vector_each (name, &converter->live)
+        *count += map_get(&places, without_base_prefix(converter, *name)) != NULL;
     return true;
 }
 
+/* The config may be older than the trainer. Takes a later release's rules if they load more of the base. */
+static bool match_base(struct converter *converter, const text_list *base_names, size_t *most)
+{
+    const struct part whole = converter->architecture.parts.items[0];
+    if (!count_loaded(converter, &converter->rules, base_names, most))
+        return false;
+    for (unsigned release = converter->architecture.release + 1; release < table_release_count(); release++) {
+        struct architecture later;
+        struct rules rules;
+        size_t count;
+        if (!architecture_build(&later, table_find_class(whole.class->name, release), whole.config, release,
+                                converter->scratch, converter->error) ||
+            !rules_collect(&rules, &later, converter->rules.matcher) ||
+            !count_loaded(converter, &rules, base_names, &count))
+            return false;
+        if (count > *most) {
+            converter->architecture = later;
+            converter->rules = rules;
+            *most = count;
+        }
+    }
+    return true;
+}
+
+/* A base that most of the tensors could not have come from is another model, and decides nothing. */
 static bool choose_rules(struct converter *converter, const struct catalog *base, bool *follows_base)
 {
     text_list base_names = { 0 };
-    *follows_base = false;
+    size_t loaded = 0;
+    if (base && !(catalog_list_names(base, &base_names, converter->scratch, converter->error) &&
+                  match_base(converter, &base_names, &loaded)))
+        return false;
+    *follows_base = loaded * 2 > converter->live.count;
     return rules_load(&converter->rules, &converter->live, &converter->reloaded) &&
-           (!base || (catalog_list_names(base, &base_names, converter->scratch, converter->error) &&
-                      check_base(converter, &base_names, follows_base))) &&
            rules_choose(&converter->rules, *follows_base ? &base_names : NULL);
 }
 
@@ -96,7 +125,7 @@ static bool check_need(struct converter *converter, bool *is_needed)
 
 static bool check_rules_known(const struct converter *converter)
 {
-    vector_each (part, &converter->architecture->parts)
+    vector_each (part, &converter->architecture.parts)
         if (part->class && !part->class->holds)
             return error_set(converter->error, ERROR_UNSUPPORTED, "the table does not say what %s is made of",
                              part->class->name);
@@ -139,7 +168,7 @@ static bool run_steps(struct converter *converter, const struct bundle *bundle, 
                       piece_list *pieces)
 {
     const struct rule_way *way = &bundle->rule->ways[SAVING];
-    struct step_context context = { converter->architecture->parts.items[0].config, way->replacements.count,
+    struct step_context context = { converter->architecture.parts.items[0].config, way->replacements.count,
                                     converter->catalog->arena, converter->error };
     bool is_mixed = false;
     for (size_t i = 0; i < way->patterns.count; i++) {
@@ -281,11 +310,11 @@ bool convert_to_saved(struct catalog *catalog, const struct identity *identity, 
                       struct matcher *matcher)
 {
     struct converter converter = { .catalog = catalog,
-                                   .architecture = &identity->architecture,
+                                   .architecture = identity->architecture,
                                    .scratch = matcher->arena,
                                    .error = matcher->error };
     bool follows_base, is_needed;
-    if (!rules_collect(&converter.rules, converter.architecture, matcher) ||
+    if (!rules_collect(&converter.rules, &converter.architecture, matcher) ||
         !catalog_list_names(catalog, &converter.live, converter.scratch, converter.error) ||
         !choose_rules(&converter, base, &follows_base) || !check_need(&converter, &is_needed))
         return false;

@@ -2,6 +2,7 @@
 #include "transform/transform.h"
 
 #include "base/text.h"
+#include "container/json.h"
 #include "transform/hub/convert.h"
 
 #include <string.h>
@@ -93,7 +94,10 @@ static bool note_other_head(struct namer *namer, const text_list *live, const cJ
     struct catalog *catalog = namer->catalog;
     const struct model_class *class = architecture_class(&namer->identity.architecture);
     const char *stated = namer->identity.stated_class;
-    if (cJSON_HasObjectItem(config, "architectures") && !text_equals(class->name, stated))
+    /* Some were published without a head that is only a tied name. */
+    if (catalog->has_hub_names)
+        return true;
+    if (json_get(config, "architectures") && !text_equals(class->name, stated))
         return catalog_note(
             catalog,
             arena_format(catalog->arena, namer->error,
@@ -102,7 +106,6 @@ static bool note_other_head(struct namer *namer, const text_list *live, const cJ
                          stated, class->name),
             namer->error);
     return !list_has(class->holds, head, strlen(head)) || has_attribute(live, head) ||
-           catalog->has_hub_names ||
            catalog_note(catalog,
                         arena_format(catalog->arena, namer->error,
                                      "There is no %s, so %s would give it random weights.", head,

@@ -19,7 +19,7 @@ struct sample {
 };
 
 /* Compared in this order. */
-enum merit { MERIT_FITTING, MERIT_STATED, MERIT_FILLED, MERIT_RENAMED, MERIT_RELEASE, MERIT_COUNT };
+enum merit { MERIT_FITTING, MERIT_STATED, MERIT_RELEASE, MERIT_COMPACT, MERIT_COUNT };
 
 /* A prefix, and the best reading so far of the names under it. */
 struct candidate {
@@ -154,26 +154,13 @@ static int64_t count_attributes(const struct model_class *class)
     return count;
 }
 
-/* Releases differ in their live names, and a release's rules match only its own. */
-static bool count_renamed(struct rules *rules, const text_list *names, int64_t *count)
-{
-    struct rule_match found;
-    vector_each (name, names)
-        vector_each (rule, &rules->list)
-            if (rule->row->kind != RULE_PREFIX && rule_search(rules, rule, SAVING, *name, &found)) {
-                ++*count;
-                break;
-            }
-    return !rules->matcher->has_failed;
-}
-
+/* The trainer's release is no older than the config's, so it can load what this one would save. */
 static unsigned stated_release(const cJSON *config)
 {
     const char *version = json_text(config, "transformers_version");
-    unsigned release = 0;
-    while (version && release + 1 < table_release_count() &&
-           strverscmp(version, table_release_name(release)) > 0)
-        release++;
+    unsigned release = table_release_count() - 1;
+    while (release && !(version && strverscmp(version, table_release_name(release)) >= 0))
+        release--;
     return release;
 }
 
@@ -190,12 +177,11 @@ static bool try_class(struct search *search, const struct model_class *class, un
                          reading = { best->prefix, architecture, NULL, { 0 } };
         text_list names = { 0 }, live;
         reading.merits[MERIT_STATED] = text_equals(class->name, search->identity->stated_class);
-        reading.merits[MERIT_FILLED] = -count_attributes(class);
+        reading.merits[MERIT_COMPACT] = -count_attributes(class);
         reading.merits[MERIT_RELEASE] = release == stated_release(search->config);
         if (!names_under(search, best->prefix, &names) ||
             !identity_live_names(&architecture, &rules, &names, &live) ||
-            !count_fits(search, &reading, &live) ||
-            !count_renamed(&rules, &names, &reading.merits[MERIT_RENAMED]))
+            !count_fits(search, &reading, &live))
             return false;
         if (reading.merits[MERIT_FITTING] && is_better(&reading, best))
             *best = reading;

@@ -83,11 +83,13 @@ bool list_has(const char *list, const char *word, size_t size)
 
 bool list_split(const char *list, char separator, text_list *words, struct arena *arena, struct error *error)
 {
-    for (const char *end = NULL; !end || *end; list = end + 1) {
-        end = strchrnul(list, separator);
+    for (bool is_last = false; !is_last;) {
+        const char *end = strchrnul(list, separator);
         const char *word = arena_string(arena, list, (size_t)(end - list), error);
         if (!word || !vector_push(arena, words, word, error))
             return false;
+        is_last = !*end;
+        list = end + 1;
     }
     return true;
 }

@@ -36,8 +36,8 @@ enum direction { LOADING, SAVING, DIRECTION_COUNT };
 
 struct rule_row {
     unsigned release;
-    const char *owner; /* a class or a model type */
     enum rule_kind kind;
+    const char *owner; /* a class or a model type */
     struct {
         const char *patterns, *replacements;
     } ways[DIRECTION_COUNT];

@@ -179,6 +179,22 @@ static bool add_class_pairs(struct finder *finder, const struct part *part)
     return true;
 }
 
+/* Where two ties name one copy, transformers makes only the later. */
+static bool keep_last_pairs(struct finder *finder)
+{
+    tie_pair_list *pairs = finder->pairs;
+    struct map last = { 0 };
+    vector_each (pair, pairs)
+        if (pair->copy && !map_put(&last, finder->arena, pair->copy->name, pair, finder->error))
+            return false;
+    size_t kept = 0;
+    vector_each (pair, pairs)
+        if (!pair->copy || map_get(&last, pair->copy->name) == pair)
+            pairs->items[kept++] = *pair;
+    pairs->count = kept;
+    return true;
+}
+
 bool tie_pairs_find(tie_pair_list *pairs, const struct catalog *catalog, cJSON *config, struct arena *arena,
                     struct error *error)
 {
@@ -197,5 +213,5 @@ bool tie_pairs_find(tie_pair_list *pairs, const struct catalog *catalog, cJSON *
     vector_each (part, &finder.identity.architecture.parts)
         if (!add_class_pairs(&finder, part))
             return false;
-    return true;
+    return keep_last_pairs(&finder);
 }

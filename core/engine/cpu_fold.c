@@ -153,5 +153,8 @@ bool cpu_read_fold(const struct array *array, uint64_t first, uint64_t count, vo
                             band_out, error);
     }
     free(buffer);
+    /* Most readers go forward, so the end of a tensor is the last that they want of it. */
+    if (first + count == array->count)
+        fold_retire_panels(fold);
     return is_good;
 }

@@ -78,6 +78,11 @@ const float *fold_acquire_panel(const struct fold *fold, uint64_t index, struct 
                         fold_panel_columns(fold) * fold->rank, make_panel, fold, error);
 }
 
+void fold_retire_panels(const struct fold *fold)
+{
+    memo_retire(fold->serial, MEMO_PANEL);
+}
+
 /* An output is a row, or else a column, whose norm needs every row; so those are all found at once. */
 static uint64_t gain_block_outputs(const struct fold *fold)
 {

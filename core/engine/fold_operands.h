@@ -21,6 +21,8 @@ enum { FOLD_MOST_PANEL_COLUMNS = 1024 };
 uint64_t fold_panel_columns(const struct fold *fold);
 /* One panel, in the strips that a kernel reads. Give it to memo_release afterwards. */
 const float *fold_acquire_panel(const struct fold *fold, uint64_t index, struct error *error);
+/* A hint that the panels are no longer wanted. */
+void fold_retire_panels(const struct fold *fold);
 
 /* Scales `count` sums of one row, from `column` on, to DoRA's magnitudes. */
 bool fold_apply_gains(const struct fold *fold, uint64_t row, uint64_t column, size_t count, float *sums,

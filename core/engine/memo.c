@@ -5,14 +5,14 @@
 #include <string.h>
 
 /* Blocks in use may pass the budget. The least charge keeps the list short enough to search. */
-enum { BUDGET_BYTES = 48 << 20, LEAST_CHARGE_BYTES = 64 << 10, ALIGNMENT = 64 };
+enum { BUDGET_BYTES = 128 << 20, LEAST_CHARGE_BYTES = 64 << 10, ALIGNMENT = 64 };
 
 struct block {
     struct block *older;
     struct memo_key key;
-    size_t charge_bytes;
+    size_t count, charge_bytes;
     unsigned users;
-    bool is_made;
+    bool is_made, is_retired;
     _Alignas(ALIGNMENT) float values[];
 };
 
@@ -31,6 +31,13 @@ static struct block **find(const struct memo_key *key)
     return link;
 }
 
+static void drop(struct block **link)
+{
+    struct block *block = *link;
+    *link = block ? block->older : NULL;
+    free(block);
+}
+
 static void make_room(size_t kept_bytes)
 {
     for (struct block **link = &store.newest, *block; (block = *link);) {
@@ -38,20 +45,33 @@ static void make_room(size_t kept_bytes)
             kept_bytes += block->charge_bytes;
             link = &block->older;
         } else {
-            *link = block->older;
-            free(block);
+            drop(link);
         }
     }
+}
+
+/* Fresh memory costs a page fault for every page, which a retired block has already paid. */
+static struct block *take_retired(size_t count)
+{
+    for (struct block **link = &store.newest, *block; (block = *link); link = &block->older)
+        if (block->is_retired && !block->users && block->count == count) {
+            *link = block->older;
+            return block;
+        }
+    return NULL;
 }
 
 static struct block *new_block(const struct memo_key *key, size_t count)
 {
     size_t bytes = (sizeof(struct block) + count * sizeof(float) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
     size_t charge_bytes = bytes > LEAST_CHARGE_BYTES ? bytes : LEAST_CHARGE_BYTES;
-    make_room(charge_bytes);
-    struct block *block = aligned_alloc(ALIGNMENT, bytes);
+    struct block *block = take_retired(count);
+    if (!block) {
+        make_room(charge_bytes);
+        block = aligned_alloc(ALIGNMENT, bytes);
+    }
     if (block)
-        *block = (struct block){ .key = *key, .charge_bytes = charge_bytes };
+        *block = (struct block){ .key = *key, .count = count, .charge_bytes = charge_bytes };
     return block;
 }
 
@@ -68,6 +88,7 @@ static struct block *claim(const struct memo_key *key, size_t count)
         block = new_block(key, count);
     if (block) {
         block->users++;
+        block->is_retired = false;
         block->older = store.newest;
         store.newest = block;
     }
@@ -79,10 +100,8 @@ static const float *settle(struct block *block, bool is_made)
 {
     pthread_mutex_lock(&store.lock);
     block->is_made = is_made;
-    if (!is_made) {
-        *find(&block->key) = block->older;
-        free(block);
-    }
+    if (!is_made)
+        drop(find(&block->key));
     pthread_cond_broadcast(&store.settled);
     pthread_mutex_unlock(&store.lock);
     return is_made ? block->values : NULL;
@@ -104,5 +123,13 @@ void memo_release(const float *const *values)
     struct block *block = (struct block *)((const char *)*values - offsetof(struct block, values));
     pthread_mutex_lock(&store.lock);
     block->users--;
+    pthread_mutex_unlock(&store.lock);
+}
+
+void memo_retire(uint64_t owner, uint64_t kind)
+{
+    pthread_mutex_lock(&store.lock);
+    for (struct block *block = store.newest; block; block = block->older)
+        block->is_retired |= block->key.owner == owner && block->key.kind == kind;
     pthread_mutex_unlock(&store.lock);
 }

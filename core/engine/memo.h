@@ -17,3 +17,6 @@ const float *memo_acquire(struct memo_key key, size_t count, memo_maker *make, c
                           struct error *error);
 /* For CLEANUP. Takes a pointer to NULL too. */
 void memo_release(const float *const *values);
+
+/* Offers the memory of an owner's blocks of one kind to the next that are made. */
+void memo_retire(uint64_t owner, uint64_t kind);

@@ -21,24 +21,30 @@ static bool check_no_adapter_beside(const struct model *model, struct error *err
                              "adapter's file and give --base this folder.");
 }
 
+static bool has_trained_copy(const struct model *model, const char *weight_name)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct error ignored;
+    const char *module =
+        arena_string(&scratch, weight_name, strlen(weight_name) - strlen("weight"), &ignored);
+    struct peft_name copy = { PEFT_TRAINED_COPY, module, model->adapter->names.items[0], "weight" };
+    return module && catalog_find(model->trained, peft_name_join(&copy, &scratch, &ignored));
+}
+
 /* PEFT's file is often a placeholder, so it is asked only for what the shards lack: an embedding or head that
  * was resized and stayed frozen, which the base model cannot give. */
 static bool take_resized_table(struct model *model, const struct safetensors_entry *entry,
                                struct error *error)
 {
-    static const char *const tables[] = { "*embed*.weight", "*wte*.weight", "*lm_head*.weight", NULL };
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     struct catalog *catalog = model->trained;
+    struct tensor *known = catalog_find(catalog, entry->name);
     struct peft_name parts;
     if (!peft_name_parse(entry->name, &parts, &scratch, error))
         return false;
-    struct tensor *known = catalog_find(catalog, entry->name);
-    const char *copy =
-        arena_format(&scratch, error, "%.*smodules_to_save.%s.weight",
-                     (int)(strlen(entry->name) - min_u64(strlen(entry->name), strlen("weight"))), entry->name,
-                     model->adapter->names.items[0]);
-    if (parts.role > PEFT_BASE_LAYER || !text_match_any(entry->name, tables) || (known && known->values) ||
-        !text_after(entry->name, model->adapter->prefix) || catalog_find(catalog, copy))
+    if (parts.role > PEFT_BASE_LAYER || !adapter_names_a_table(peft_name_target(&parts, &scratch, error)) ||
+        (known && known->values) || !text_after(entry->name, model->adapter->prefix) ||
+        has_trained_copy(model, entry->name))
         return true;
     if (entry->tensor.shape.rank != 2 || !shape_count(&entry->tensor.shape))
         return parts.role == PEFT_BASE_LAYER ||

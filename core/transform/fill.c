@@ -72,7 +72,7 @@ static const char *place_of(struct filler *filler, const char *prefix, size_t in
     const char *own = filler->base->tensors.items[index]->name;
     const char *unchanged =
         text_equals(own, filler->loaded[index].name) ? NULL : live_name(filler, prefix, own);
-    if (!unchanged || (name && !filler->modules.count))
+    if (!unchanged || (name && !(*is_converted && filler->modules.count)))
         return name;
     *is_converted = false;
     return unchanged;

@@ -86,6 +86,8 @@ bool adapter_merge(const struct adapter *adapter, struct catalog *catalog, const
 
 /* embeddings.c */
 
+/* Whether a name, without PEFT's markers, is that of a token embedding or of a language model's head. */
+bool adapter_names_a_table(const char *name);
 /* After a merge: makes the config say so if the adapter changed an embedding or a head that it ties. */
 bool adapter_untie(const struct adapter *adapter, struct catalog *merged, cJSON *config, struct error *error);
 

@@ -13,6 +13,12 @@ static const char *const embeddings[] = { "*embed_tokens.weight",    "*wte.weigh
                                           "*tok_embeddings.weight",  "*tokens_embed.weight",
                                           "transformer.w.weight",    NULL };
 
+bool adapter_names_a_table(const char *name)
+{
+    static const char *const heads[] = { "*lm_head.weight", "*embed_out.weight", "*.proj_out.weight", NULL };
+    return text_match_any(name, embeddings) || text_match_any(name, heads);
+}
+
 static const struct tensor *find_embedding(const struct catalog *merged)
 {
     vector_each (tensor, &merged->tensors)

@@ -44,6 +44,7 @@ struct repeat {
 struct joiner {
     struct loader *loader;
     struct arena scratch; /* holds the states too */
+    uint64_t pieces;
     VECTOR(struct repeat) repeats;
     struct map comparisons; /* from a file's path to how often its copies of others' slices are compared */
 };

@@ -30,27 +30,30 @@ static bool check_heads(const struct trial *trial)
                      stated.heads, stated.key_heads, recorded.heads, recorded.key_heads);
 }
 
+static bool note_setting(const struct trial *trial, const char *key, const char *outcome)
+{
+    struct catalog *copy = trial->copy;
+    const char *text = json_print(json_get(trial->derived, key), false, copy->arena, trial->error);
+    return text && catalog_note(copy,
+                                arena_format(copy->arena, trial->error,
+                                             "The config's %s is not what training used, %s, and is %s.", key,
+                                             text, outcome),
+                                trial->error);
+}
+
 /* Takes `keys`, which end with NULL, from the trainer's records. A config that the user named is left alone.
  */
 static bool follow_records(const struct trial *trial, const char *const *keys)
 {
-    struct catalog *copy = trial->copy;
-    const cJSON *recorded = json_get(trial->derived, keys[0]);
-    const char *text = json_print(recorded, false, copy->arena, trial->error);
-    bool is_given = trial->model->options->config != NULL;
-    for (const char *const *key = keys; !is_given && *key; key++) {
+    if (trial->model->options->config)
+        return note_setting(trial, keys[0], "kept");
+    for (const char *const *key = keys; *key; key++) {
+        const cJSON *recorded = json_get(trial->derived, *key);
         cJSON_DeleteItemFromObjectCaseSensitive(trial->config, *key);
-        if ((recorded = json_get(trial->derived, *key)) &&
-            !json_add(trial->config, *key, cJSON_Duplicate(recorded, true), trial->error))
+        if (recorded && !json_add(trial->config, *key, cJSON_Duplicate(recorded, true), trial->error))
             return false;
     }
-    return text &&
-           catalog_note(copy,
-                        arena_format(copy->arena, trial->error,
-                                     is_given ? "The config's %s is not what training used, which was %s."
-                                              : "%s is corrected to %s, which training used.",
-                                     keys[0], text),
-                        trial->error);
+    return note_setting(trial, keys[0], "corrected");
 }
 
 static double setting_value(const cJSON *setting)
@@ -82,8 +85,11 @@ static bool follow_settings(const struct trial *trial)
     double theta, factor, recorded_theta, recorded_factor;
     read_rope(trial->config, &theta, &factor);
     read_rope(trial->derived, &recorded_theta, &recorded_factor);
-    return recorded_theta == 0 || (theta == recorded_theta && factor == recorded_factor) ||
-           follow_records(trial, rope_keys);
+    if (recorded_theta == 0 || (theta == recorded_theta && factor == recorded_factor))
+        return true;
+    /* A script may scale positions in code of its own, which leaves no record. */
+    return factor != 1 && recorded_factor == 1 ? note_setting(trial, rope_keys[0], "kept")
+                                               : follow_records(trial, rope_keys);
 }
 
 static uint64_t padded_rows(const struct catalog *catalog)

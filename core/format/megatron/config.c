@@ -132,21 +132,41 @@ static void derive_attention(const struct settings *settings, const struct hub_c
         derived_config_lacks(config, "ckptfs cannot state its attention window for %s", class->name);
 }
 
-static void derive_rope(const struct settings *settings, struct derived_config *config)
+/* Older providers of Bridge, and forks of Megatron-LM, scale positions under settings of their own. */
+static bool has_own_rope(const struct settings *settings)
 {
+    return !text_equals(settings_text(settings, "position_embedding_type"), "rope") ||
+           settings_is_on(settings, "scale_factor") ||
+           (settings->source == SETTINGS_ARGUMENTS && settings_is_on(settings, "rope_scaling"));
+}
+
+static bool derive_rope(const struct settings *settings, struct catalog *catalog,
+                        struct derived_config *config)
+{
+    enum { DEFAULT_LLAMA3_FACTOR = 8 };
     double theta = json_real(settings_get(settings, "rotary_base"), 10000);
     double stretch = json_real(settings_get(settings, "rotary_seq_len_interpolation_factor"), 1);
+    double factor = json_real(settings_get(settings, "rope_scaling_factor"), DEFAULT_LLAMA3_FACTOR);
     bool is_llama3 = settings_is_on(settings, "use_rope_scaling");
+    /* pretrain_gpt.py takes these arguments and does not always hand them to the model. Other scripts do. */
+    if (settings->source == SETTINGS_ARGUMENTS &&
+        (stretch != 1 || (is_llama3 && factor != DEFAULT_LLAMA3_FACTOR))) {
+        derived_config_lacks(config, "its scaling of positions is in doubt");
+        return catalog_note(
+            catalog,
+            "Megatron-LM records --rope-scaling-factor and --rotary-seq-len-interpolation-factor "
+            "even where it ignores them. Check the config's rope settings against the training script.",
+            config->error);
+    }
     if (settings->source == SETTINGS_VERL)
         derived_config_lacks(config, "the rotary base is not recorded");
-    else if (!text_equals(settings_text(settings, "position_embedding_type"), "rope") ||
-             (is_llama3 && stretch != 1))
+    else if (has_own_rope(settings) || (is_llama3 && stretch != 1))
         derived_config_lacks(config, "ckptfs cannot state its scaling of positions");
     else if (is_llama3)
-        derived_config_set_rope(config, theta, "llama3",
-                                json_real(settings_get(settings, "rope_scaling_factor"), 8));
+        derived_config_set_rope(config, theta, "llama3", factor);
     else
         derived_config_set_rope(config, theta, stretch != 1 ? "linear" : "default", stretch);
+    return true;
 }
 
 static cJSON *list_dense_layers(const struct catalog *catalog, uint64_t layers, struct error *error)
@@ -250,10 +270,10 @@ static bool derive_class(const struct settings *settings, struct catalog *catalo
     derived_config_set_fact(config, FACT_ZERO_CENTRED_NORMS,
                             cJSON_CreateBool(settings_is_on(settings, "layernorm_zero_centered_gamma")));
     derive_attention(settings, class, config);
-    derive_rope(settings, config);
     derive_vocabulary(settings, catalog, config);
     check_model_code(settings, config);
-    return !class->experts_key || derive_experts(settings, class, catalog, config);
+    return derive_rope(settings, catalog, config) &&
+           (!class->experts_key || derive_experts(settings, class, catalog, config));
 }
 
 bool megatron_derive_config(const struct settings *settings, struct loader *loader)

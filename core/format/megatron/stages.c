@@ -37,6 +37,9 @@ bool stages_init(struct stages *stages, uint64_t virtual_stages)
     struct error *error = grid->loader->error;
     stages->local_experts = settings_size(stages->settings, "num_experts", 0) / grid->expert_ranks;
     stages->count = virtual_stages * grid->pipeline_ranks;
+    if (stages->local_experts > MAX_RANKS)
+        return error_set(error, ERROR_UNSUPPORTED, "has more than the limit of %d experts on a rank",
+                         MAX_RANKS);
     if (stages->count > MAX_RANKS)
         return error_set(error, ERROR_UNSUPPORTED, "has more than the limit of %d pipeline stages",
                          MAX_RANKS);

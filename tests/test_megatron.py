@@ -1,6 +1,7 @@
 """Megatron's, Meta's and torchtitan's checkpoints: derived configs, rarer layouts and mixed-up files."""
 
 import json
+import pickle
 import re
 import shutil
 
@@ -11,7 +12,7 @@ import transformers
 import yaml
 from megatron_files import copy_case, drop_arguments, rewrite_ranks
 from safetensors.torch import load_file
-from support import CASES, assert_weights, base_option, copy_folder, edit_json, facts
+from support import AS_TRAINED, CASES, assert_weights, base_option, copy_folder, edit_json, facts
 
 MEGATRON = sorted(path.name for path in CASES.glob("megatron-*"))
 DIST = "megatron-dist-tp2-pp2-llama"
@@ -237,6 +238,27 @@ def test_verls_weights_saved_by_a_bridge(export, tmp_path, verl_actor, has_optim
         dcp.save({"optimizer.distributed.exp_avg": torch.ones(4)}, checkpoint_id=verl_actor / "dist_ckpt")
         drop_arguments(verl_actor / "dist_ckpt")
     assert_weights(export(tmp_path / "verl"), hub_weights(DIST))
+
+
+def save_flattened_ranges(folder, weight, master):
+    """As Core 0.13 saves two layers of a tensor whose columns are cut in two."""
+    key = "decoder.layers.self_attention.linear_proj.weight"
+    boxes = torch.stack([half.flatten(1) for half in master.chunk(2, 2)], 1).unsqueeze(1)
+    dcp.save({key: weight, f"optimizer.state.fp32_param.{key}": boxes}, checkpoint_id=folder)
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    metadata.mcore_data = {f"optimizer.state.fp32_param.{key}": {"nd_reformulated_orig_global_shape": master.shape}}
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    drop_arguments(folder)
+    return folder
+
+
+def test_masters_in_flattened_ranges(ckptfs, export, tmp_path):
+    master = torch.randn(2, 3, 8)
+    folder = export(save_flattened_ranges(tmp_path / "own", master.bfloat16(), master), *AS_TRAINED)
+    assert load_file(folder / "model.safetensors")["decoder.layers.1.self_attention.linear_proj.weight"].equal(
+        master[1]
+    )
+    assert "does not round" in refusal(ckptfs, save_flattened_ranges(tmp_path / "mixed", master.bfloat16(), -master))
 
 
 def test_zarr_is_refused(ckptfs, tmp_path):

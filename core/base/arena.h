@@ -36,10 +36,8 @@ bool vector_grow(struct arena *arena, void *items_address, size_t *capacity, siz
      ((vector)->items[(vector)->count++] = (item), true))
 
 /* Declares `item`, a pointer to each element in turn. The vector must not grow meanwhile. */
-/* NOLINTBEGIN(bugprone-macro-parentheses): `item` is a name being declared */
 #define vector_each(item, vector)                                                                            \
     for (__typeof__((vector)->items + 0) item = (vector)->items;                                             \
          (item) && (item) < (vector)->items + (vector)->count; (item)++)
-/* NOLINTEND(bugprone-macro-parentheses) */
 
 typedef VECTOR(const char *) text_list;

@@ -247,13 +247,15 @@ static void derive_vocabulary(const struct settings *settings, const struct cata
 /* The settings describe Core's GPTModel, and code of the user's own may compute anything. */
 static void check_model_code(const struct settings *settings, struct derived_config *config)
 {
-    static const char *const plain_providers[] = { "*.GPTModelProvider",     "*.GPTModelConfig",
+    static const char *const plain_providers[] = { "*.GPTModelProvider",     "*GPTModelConfig",
                                                    "*.Llama*ModelProvider*", "*.Mistral*ModelProvider*",
                                                    "*.Qwen*ModelProvider*",  NULL };
     const char *provider = settings_text(settings, "_target_");
     const cJSON *spec = cJSON_GetArrayItem(settings_get(settings, "spec"), 0);
     if (settings->source == SETTINGS_BRIDGE && provider && !text_match_any(provider, plain_providers))
         derived_config_lacks(config, "the model was built by %.120s", provider);
+    if (settings->source == SETTINGS_BRIDGE && !settings_text(settings, "activation_func"))
+        derived_config_lacks(config, "the activation function is not recorded");
     if (spec && !text_equals(cJSON_GetStringValue(spec), "local"))
         derived_config_lacks(config, "the layers were built by a --spec of the run's own");
 }

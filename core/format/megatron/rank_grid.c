@@ -91,6 +91,13 @@ static bool report_missing(const struct rank_grid *grid, uint64_t pipeline, uint
                                             tensor, pipeline_part, expert_part, file_name));
 }
 
+static bool report_missing_experts(const struct rank_grid *grid, uint64_t pipeline, uint64_t expert)
+{
+    char what[96];
+    snprintf(what, sizeof what, "expert rank %" PRIu64 " of pipeline stage %" PRIu64, expert, pipeline);
+    return format_missing_file(grid->folder, what, grid->loader->error);
+}
+
 /* Where experts are cut otherwise than the rest, not every pair of ranks writes, and joining finds the gaps.
  */
 static bool check_stage(const struct rank_grid *grid, uint64_t pipeline, const bool *is_present)
@@ -105,8 +112,7 @@ static bool check_stage(const struct rank_grid *grid, uint64_t pipeline, const b
             found += is_there;
         }
         if (!found)
-            return report_missing(grid, pipeline, expert,
-                                  expert * grid->expert_tensor_ranks % grid->tensor_ranks);
+            return report_missing_experts(grid, pipeline, expert);
     }
     return true;
 }

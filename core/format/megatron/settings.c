@@ -105,7 +105,8 @@ bool settings_from_files(struct settings *settings, struct loader *loader, const
         return read_bridge(settings, loader, path);
     if (!text_equals(path_name(folder->path), "dist_ckpt"))
         return true;
-    const struct folder *above = folder_open_relative(folder, "..", loader->arena, loader->error);
+    const char *parent = path_parent(folder->path, loader->arena, loader->error);
+    const struct folder *above = parent ? folder_open(parent, loader->arena, loader->error) : NULL;
     if (!(path = folder_file(above, "transformer_config.json")))
         return above != NULL;
     cJSON *root = json_load(loader->files, path, loader->error);

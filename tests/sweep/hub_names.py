@@ -4,7 +4,7 @@
     python tests/sweep/hub_names.py compare build/ckptfs FOLDER
 
 The classes are those that transformers' conversion table covers and some common others, or with --all every one.
-Each is exported twice: with only its config, and with --base.
+Each is exported with only its config, and again with --base where transformers can reload the tiny model.
 """
 
 import argparse
@@ -102,10 +102,7 @@ def judge_case(ckptfs: Path, case: Path) -> tuple[str, str]:
     findings = [judge(ckptfs, case, case / "hub")]
     if (case / "again").exists():
         findings.append(judge(ckptfs, case, case / "again", "--base", case / "hub"))
-    verdict, message = max(findings, key=lambda finding: VERDICTS.index(finding[0]))
-    if verdict != SAME and not (case / "again").exists():
-        message += "\n  (transformers cannot load what it saved)"
-    return verdict, message
+    return max(findings, key=lambda finding: VERDICTS.index(finding[0]))
 
 
 def compare(ckptfs: Path, root: Path) -> bool:
@@ -116,6 +113,7 @@ def compare(ckptfs: Path, root: Path) -> bool:
         if verdict != SAME:
             print(f"{verdict}: {case.name}: {message}", flush=True)
     print(f"{counts.total()} classes:", ", ".join(f"{counts[verdict]} {verdict}" for verdict in (*VERDICTS, UNBUILT)))
+    print(len(list(root.glob("*/again"))), "were also compared with --base")
     return counts[SAME] > 0 and not counts[WRONG]
 
 

@@ -30,12 +30,23 @@ CAPS = [
     (r".*vocab.*|.*codebook_size", 72),
     (r".*(hidden|embed|embd|d_model|dim|width|channels|rank|feature_size|output_size|state_size).*", 32),
     (r".*(positions|position_embeddings)", 40),
-    (r"depths", 2),
+    (r"depths|num_filters", 2),
 ]
 # By model type, what must then change with them.
 ADJUSTMENTS = {
     "ernie4_5_vl_moe_text": {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+    },
+    "inkling_vision": {"patch_size": 4, "n_layers": 2},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+        "ple_layer_ids": [1],
+        "split_ngram_parts": 4,
+        "eos_token_id": 0,
     },
     "timm_backbone": {"backbone": "test_resnet"},
     "gemma3n_vision": {"architecture": "test_resnet", "model_args": None},
@@ -47,7 +58,7 @@ def capped(key: str, value: Any, heads: int) -> Any:
         return type(value)(capped(key, item, heads) for item in value)
     if type(value) is not int or DEPTH_SETTING.fullmatch(key):
         return value
-    caps = [(r".*heads?", heads), *CAPS]
+    caps = [(r"(?!.*d_head).*heads?", heads), *CAPS]
     return min(value, next((cap for pattern, cap in caps if re.fullmatch(pattern, key)), value))
 
 

@@ -38,8 +38,10 @@ def step_of(operation: Any, sources: list[str]) -> str:
 
 
 def way_of(transform: Any) -> list[list[str]]:
-    branches = re.split(r"\|?\(\?P<g\d+>", transform.compiled_sources.pattern)[1:]
-    return [[branch.removesuffix(")") for branch in branches], list(transform.target_patterns)]
+    """The patterns as compiled, but in their declared order, which is the order in which tensors are joined."""
+    _, *pieces = re.split(r"\|?\(\?P<g(\d+)>", transform.compiled_sources.pattern)
+    branches = sorted(zip(map(int, pieces[::2]), pieces[1::2], strict=True))
+    return [[branch.removesuffix(")") for _, branch in branches], list(transform.target_patterns)]
 
 
 def describe(loading: Any) -> dict[str, Any]:

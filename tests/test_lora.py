@@ -37,7 +37,8 @@ VARIANTS = {
     "rslora": ("llama", {"use_rslora": True}),
     "dora": ("tied", {"use_dora": True, "target_modules": [*ATTENTION, "up_proj"]}),
     "patterns": ("llama", {"rank_pattern": {r"^model\.layers\.0\..*q_proj": 5, "(k|v)_proj": 2, "proj": 7},
-                           "alpha_pattern": {"1.self_attn.o_proj": 1.5, "^model.layers.0.*o_proj": 20, "ttn.q_proj": 5, "attn.v_proj": 99}}),
+                           "alpha_pattern": {"1.self_attn.o_proj": 1.5, "^model.layers.0.*o_proj": 20,
+                                             "ttn.q_proj": 5, "attn.v_proj": 99}}),
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "conv1d-dora": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
     "conv1d-and-head": ("gpt2", {"target_modules": ["c_proj", "lm_head"]}),
@@ -197,6 +198,16 @@ def test_adapter_with_its_own_name_and_no_wrapper(tmp_path, export):
     run.assert_loads_merged(export(run.whole))
     view = export(run.whole, "--view", "adapter")
     assert_equal(weights(view, "adapter_model"), weights(run.adapter, "adapter_model"))
+
+
+@pytest.mark.parametrize("saves_frozen", [True, False])
+def test_adapter_inside_a_wrapper(tmp_path, export, saves_frozen):
+    run = Run(tmp_path, "tied", target_modules=["embed_tokens", "q_proj"])
+    state = {f"net.{name}": t for name, t in run.live.state_dict().items() if saves_frozen or "lora_" in name}
+    torch.save(state, run.whole / "pytorch_model_fsdp.bin")
+    run.assert_loads_merged(export(run.whole))
+    view = export(run.whole, "--view", "adapter")
+    run.assert_same_logits(peft.PeftModel.from_pretrained(run.load_base(), view))
 
 
 def test_classifier(tmp_path, export):

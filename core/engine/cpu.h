@@ -5,7 +5,7 @@
 
 /* Intermediate results pass through blocks of this size, on the stack, which stay in the core's cache. */
 enum { CPU_BLOCK_BYTES = 128 << 10 };
-#define CPU_BLOCK(name) _Alignas(64) char name[CPU_BLOCK_BYTES]
+#define CPU_BLOCK(name) _Alignas(64) char(name)[CPU_BLOCK_BYTES]
 /* Keeps a block out of the frame of a caller that may not need it. */
 #define HOLDS_BLOCK __attribute__((noinline))
 

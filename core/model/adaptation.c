@@ -31,6 +31,15 @@ static bool has_trained_copy(const struct model *model, const char *weight_name)
     return module && catalog_find(model->trained, peft_name_join(&copy, &scratch, &ignored));
 }
 
+static bool base_has_table(const struct model *model, const struct shape *shape)
+{
+    if (model->base)
+        vector_each (tensor, &model->base->tensors)
+            if (shape_equals(&(*tensor)->values->shape, shape) && adapter_names_a_table((*tensor)->name))
+                return true;
+    return false;
+}
+
 /* PEFT's file is often a placeholder, so it is asked only for what the shards lack: an embedding or head that
  * was resized and stayed frozen, which the base model cannot give. */
 static bool take_resized_table(struct model *model, const struct safetensors_entry *entry,
@@ -44,7 +53,7 @@ static bool take_resized_table(struct model *model, const struct safetensors_ent
         return false;
     if (parts.role > PEFT_BASE_LAYER || !adapter_names_a_table(peft_name_target(&parts, &scratch, error)) ||
         (known && known->values) || !text_after(entry->name, model->adapter->prefix) ||
-        has_trained_copy(model, entry->name))
+        has_trained_copy(model, entry->name) || base_has_table(model, &entry->tensor.shape))
         return true;
     if (entry->tensor.shape.rank != 2 || !shape_count(&entry->tensor.shape))
         return parts.role == PEFT_BASE_LAYER ||

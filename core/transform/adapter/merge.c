@@ -112,6 +112,7 @@ static bool check_leftover(const struct merger *merger, const struct tensor *ten
 static bool unwrap(const struct merger *merger, struct tensor *tensor)
 {
     const struct adapter *adapter = merger->adapter;
+    struct arena *arena = merger->catalog->arena;
     struct peft_name parts;
     if (!peft_name_parse(tensor->name, &parts, merger->scratch, merger->error) ||
         !check_leftover(merger, tensor, &parts))
@@ -123,12 +124,12 @@ static bool unwrap(const struct merger *merger, struct tensor *tensor)
     tensor->is_own_parameter |= parts.role == PEFT_TRAINED_COPY;
     const char *name = peft_name_target(&parts, merger->scratch, merger->error);
     const char *inner = text_after(name, adapter->prefix);
-    const char *hub_name = inner ? map_get(&adapter->hub_names, inner) : NULL;
-    return name && (tensor->name = arena_format(merger->catalog->arena, merger->error, "%.*s%s",
-                                                inner ? (int)adapter->wrapper_size : 0, adapter->prefix,
-                                                hub_name ? hub_name
-                                                : inner  ? inner
-                                                         : name));
+    if (!inner)
+        return name && (tensor->name = arena_string(arena, name, strlen(name), merger->error));
+    const char *hub_name = map_get(&adapter->hub_names, inner);
+    tensor->name = arena_format(arena, merger->error, "%.*s%s", (int)adapter->wrapper_size, adapter->prefix,
+                                hub_name ? hub_name : inner);
+    return tensor->name != NULL;
 }
 
 bool adapter_merge(const struct adapter *adapter, struct catalog *catalog, const cJSON *config,

@@ -1,9 +1,16 @@
 #include "engine/engine.h"
 
+#include "engine/prebuild.h"
+
 #include <stdatomic.h>
 #include <string.h>
 
-enum { AHEAD_BYTES = 16 << 20, AHEAD_STEP_BYTES = 4 << 20 };
+enum {
+    AHEAD_BYTES = 16 << 20,
+    AHEAD_STEP_BYTES = 4 << 20,
+    SEQUENTIAL_BYTES = 1 << 20,
+    SMALL_READ_BYTES = 256 << 10
+};
 
 static const struct extent *find_extent(const struct node *file, uint64_t offset)
 {
@@ -59,18 +66,44 @@ static bool read_extents(const struct engine *engine, const struct node *file, u
     return true;
 }
 
-/* A tensor's pieces lie all over many files, so the kernel's own read-ahead cannot follow a reader of the
- * merged file. This asks for the sources of what a sequential reader will want next. */
-static void look_ahead(const struct engine *engine, const struct node *file, uint64_t offset, uint64_t end,
-                       struct read_ahead *ahead)
+static bool build_range(const void *engine, const struct node *file, uint64_t offset, size_t size, void *out,
+                        struct error *error)
 {
-    uint64_t expected = atomic_exchange(&ahead->expected, end);
-    /* The kernel's requests overtake one another, so near is as good as exact. */
-    if (offset == 0 || offset > expected + AHEAD_STEP_BYTES || expected > offset + AHEAD_STEP_BYTES)
-        return;
-    uint64_t until = ahead->requested_until, wanted = min_u64(end + AHEAD_BYTES, file->size);
+    return read_extents(engine, file, offset, offset + size, out, error);
+}
+
+bool engine_start(struct engine *engine, const struct backend *backend, unsigned threads, struct error *error)
+{
+    *engine = (struct engine){ backend, threads, prebuilder_new(build_range, engine, threads, error) };
+    return engine->prebuilder != NULL;
+}
+
+void engine_stop(struct engine *engine)
+{
+    prebuilder_free(engine->prebuilder);
+}
+
+/* A reader has shown itself sequential after a few requests that follow one another. The kernel's requests
+ * overtake each other, so near is as good as exact. */
+static bool is_sequential(struct read_ahead *ahead, uint64_t offset, size_t size)
+{
+    uint64_t expected = atomic_exchange(&ahead->expected, offset + size),
+             slack = min_u64(8 * size, AHEAD_STEP_BYTES);
+    if (offset <= expected + slack && expected <= offset + slack)
+        return (ahead->run_bytes += size) > SEQUENTIAL_BYTES;
+    ahead->run_bytes = 0;
+    return false;
+}
+
+/* A tensor's pieces lie all over many files, so the kernel's own read-ahead cannot follow a reader of the
+ * merged file. This asks for the sources of what comes after `end`, the further the longer the run. */
+static void prefetch_sources(const struct engine *engine, const struct node *file, uint64_t end,
+                             struct read_ahead *ahead)
+{
+    uint64_t window = min_u64(2 * ahead->run_bytes, AHEAD_BYTES), until = ahead->requested_until;
+    uint64_t wanted = min_u64(end + window, file->size);
     uint64_t from = until >= end && until <= wanted + AHEAD_STEP_BYTES ? until : end;
-    if (from < wanted && (wanted - from >= AHEAD_STEP_BYTES || wanted == file->size) &&
+    if (from < wanted && (wanted - from >= window / 4 || wanted == file->size) &&
         atomic_compare_exchange_strong(&ahead->requested_until, &until, wanted))
         read_extents(engine, file, from, wanted, NULL, NULL);
 }
@@ -78,9 +111,22 @@ static void look_ahead(const struct engine *engine, const struct node *file, uin
 bool engine_read(const struct engine *engine, const struct node *file, uint64_t offset, size_t size,
                  void *out, struct read_ahead *ahead, struct error *error)
 {
-    if (!size)
-        return true;
-    if (ahead)
-        look_ahead(engine, file, offset, offset + size, ahead);
-    return read_extents(engine, file, offset, offset + size, out, error);
+    uint64_t end = offset + size;
+    bool is_small = size <= SMALL_READ_BYTES;
+    if (size && ahead && is_sequential(ahead, offset, size)) {
+        if (is_small && !ahead->has_large_reads)
+            prebuilder_request(engine->prebuilder, file, end);
+        prefetch_sources(engine, file, end, ahead);
+    }
+    if (ahead && !is_small)
+        ahead->has_large_reads = true;
+    if (!is_small)
+        return read_extents(engine, file, offset, end, out, error);
+    for (size_t step; offset < end; offset += step, out = (char *)out + step) {
+        step = min_u64(end - offset, PREBUILD_CHUNK_BYTES - offset % PREBUILD_CHUNK_BYTES);
+        if (!prebuilder_take(engine->prebuilder, file, offset, step, out) &&
+            !read_extents(engine, file, offset, offset + step, out, error))
+            return false;
+    }
+    return true;
 }

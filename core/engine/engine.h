@@ -7,11 +7,18 @@
 struct engine {
     const struct backend *backend;
     unsigned threads;
+    struct prebuilder *prebuilder;
 };
+
+/* `engine` must not move afterwards. Call engine_stop whether or not this succeeds. */
+bool engine_start(struct engine *engine, const struct backend *backend, unsigned threads,
+                  struct error *error);
+void engine_stop(struct engine *engine);
 
 /* One reader's progress through a file. Zero-initialise; threads may share it. */
 struct read_ahead {
-    _Atomic uint64_t expected, requested_until;
+    _Atomic uint64_t expected, run_bytes, requested_until;
+    _Atomic bool has_large_reads; /* so the kernel keeps several requests going by itself */
 };
 
 /* Gives all `size` bytes, which must lie inside the file, or fails. `ahead` may be NULL. */

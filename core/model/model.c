@@ -231,9 +231,10 @@ bool model_open(struct model *model, const char *source, const struct ckptfs_opt
         options->threads ? options->threads : (unsigned)min_u64(parallel_processors(), MOST_DEFAULT_THREADS);
     struct locate_request request = { source,        options->tag,        options->key,
                                       options->also, options->also_count, options->is_served_lazily };
-    *model = (struct model){ .options = options, .engine = { &cpu_backend, threads } };
+    *model = (struct model){ .options = options };
     file_set_init(&model->files);
-    if (!locate(&request, &model->location, &model->files, &model->arena, error))
+    if (!engine_start(&model->engine, &cpu_backend, threads, error) ||
+        !locate(&request, &model->location, &model->files, &model->arena, error))
         return false;
     if (!model->location.format)
         return true;
@@ -248,6 +249,7 @@ bool model_open(struct model *model, const char *source, const struct ckptfs_opt
 
 void model_close(struct model *model)
 {
+    engine_stop(&model->engine);
     json_free(&model->likely_config);
     json_free(&model->config);
     if (model->adapter)

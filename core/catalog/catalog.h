@@ -15,6 +15,8 @@ struct tensor {
     bool is_own_parameter;    /* an optimizer lists it by name, so it repeats no other that is listed */
     bool is_restored_on_load; /* a tied name that transformers fills in by itself */
     bool is_from_base;
+    unsigned position; /* in its group, where the optimizer's order is not the catalog's; else 0 */
+    struct parameter_state *state; /* the optimizer's, if it was asked for */
 };
 
 struct catalog {
@@ -31,6 +33,7 @@ struct catalog {
     text_list notes;                   /* what the user should know, one sentence each */
 
     const char *masters_lost; /* why `values` are only the working copies, though training had masters */
+    const char *state_lost;   /* why the tensors' optimizer states are not to be used */
     bool may_omit_frozen;     /* the trainer can leave frozen parameters out, names and all */
     bool omits_frozen;        /* and the files say that it did */
     enum dtype frozen_dtype;  /* the type that it held them in, if known */

@@ -14,6 +14,7 @@ struct loader {
     const char *key;            /* --key, or NULL */
     const struct catalog *base; /* the weights of --base, or NULL */
     const struct cJSON *config; /* the first config.json in the order of search, not yet checked; or NULL */
+    bool wants_state;           /* the optimizer's moments and step, as well as its groups */
     bool has_used_key;
 };
 

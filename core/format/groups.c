@@ -68,7 +68,7 @@ const struct value *groups_at(const struct value *optimizer, size_t index)
     return value_is_list(groups) ? value_at(groups, index) : value_get(groups, key);
 }
 
-static struct tensor *find_parameter(const struct catalog *catalog, const char *name, struct arena *scratch)
+struct tensor *groups_find_parameter(const struct catalog *catalog, const char *name, struct arena *scratch)
 {
     struct error ignored;
     if (!(name = name_unwrap(name, scratch, &ignored)))
@@ -91,10 +91,11 @@ static bool assign_members(struct catalog *catalog, const struct value *optimize
         if (!value_is_list(names))
             return false;
         for (size_t i = 0; i < value_length(names); i++) {
-            struct tensor *tensor = find_parameter(catalog, value_text(value_at(names, i)), &scratch);
+            struct tensor *tensor = groups_find_parameter(catalog, value_text(value_at(names, i)), &scratch);
             if (!tensor || tensor->group != NO_GROUP)
                 return false;
             tensor->group = (int)index;
+            tensor->position = (unsigned)i;
             tensor->is_own_parameter = true;
         }
     }

@@ -62,6 +62,7 @@ static struct catalog *read_other_slice(const struct slice *first, uint64_t inde
                            .index = index,
                            .scratch = first->scratch,
                            .state = first->is_pipeline ? first->state : &own,
+                           .states = first->states,
                            .universal_names = first->universal_names };
     if (!open_slice(&slice) || !(own.catalog = catalog_new(loader->arena, loader->error)))
         return NULL;
@@ -84,12 +85,14 @@ static bool load(struct loader *loader, const struct folder *folder)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     text_list universal_names = { 0 };
+    struct map states = { 0 };
     struct catalog *catalog = loader->catalog, **catalogs;
     struct state_dict state = { .loader = loader, .catalog = catalog, .scratch = &scratch };
     struct slice first = { .loader = loader,
                            .folder = folder,
                            .scratch = &scratch,
                            .state = &state,
+                           .states = &states,
                            .universal_names = &universal_names };
     if (!open_slice(&first))
         return false;
@@ -110,7 +113,7 @@ static bool load(struct loader *loader, const struct folder *folder)
     catalog->step = value_integer(value_get(first.model.root, "global_steps"), NO_STEP);
     return (first.is_pipeline || count == 1 || zero_join_slices(&first, catalogs, (size_t)count)) &&
            (!zero_is_universal(folder) || zero_read_universal_masters(&first)) &&
-           (!first.is_pipeline || zero_merge_tied_layers(&first)) &&
+           (!first.is_pipeline || zero_merge_tied_layers(&first)) && zero_attach_states(&first) &&
            (catalog->format = describe(&first, (size_t)count));
 }
 

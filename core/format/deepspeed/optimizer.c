@@ -89,24 +89,24 @@ static const struct array *read_swapped(struct slice *slice, size_t rank, const 
                 : NULL;
 }
 
-static const struct array *read_part(struct slice *slice, size_t rank, const struct value *master)
+const struct array *zero_read_part(struct slice *slice, size_t rank, const struct value *value)
 {
     struct loader *loader = slice->loader;
     struct stored_tensor stored;
-    if (!torch_tensor_parse(master, &stored, loader->error))
+    if (!torch_tensor_parse(value, &stored, loader->error))
         return NULL;
-    const char *id = value_text(torch_tensor_attribute(master, "ds_id"));
+    const char *id = value_text(torch_tensor_attribute(value, "ds_id"));
     if (id && !shape_count(&stored.shape) && folder_subfolder(slice->folder, "offloaded_tensors"))
         return read_swapped(slice, rank, id, stored.dtype);
-    if (stored.shape.rank != 1)
-        return error_null(loader->error, ERROR_CORRUPT, "is not flat");
     return array_stored(&stored, loader->arena, loader->error);
 }
 
 /* The first stage 1 has a list of chunks where later ones have a tensor. Chunk c of rank r is chunk
  * c * ranks + r of the buffer, so one index serves both. */
-static bool read_parts(struct slice *slice, size_t rank, const struct value *masters, array_list *parts)
+static bool read_parts(struct slice *slice, size_t rank, const struct value *state, size_t flat)
 {
+    const struct value *masters = value_at(masters_of(state), flat);
+    array_list *parts = &slice->optimizer.parts[flat];
     struct error *error = slice->loader->error;
     size_t chunks = value_is_list(masters) ? value_length(masters) : 1, ranks = slice->optimizer.ranks;
     if (rank == 0) {
@@ -118,10 +118,15 @@ static bool read_parts(struct slice *slice, size_t rank, const struct value *mas
     }
     if (chunks * ranks != parts->count)
         return error_set(error, ERROR_CORRUPT, "is cut otherwise than in the first rank's file");
-    for (size_t c = 0; c < chunks; c++)
-        if (!(parts->items[c * ranks + rank] =
-                  read_part(slice, rank, value_is_list(masters) ? value_at(masters, c) : masters)))
+    for (size_t c = 0; c < chunks; c++) {
+        const struct array *part =
+            zero_read_part(slice, rank, value_is_list(masters) ? value_at(masters, c) : masters);
+        if (!part || part->shape.rank != 1)
+            return part && error_set(error, ERROR_CORRUPT, "is not flat");
+        parts->items[c * ranks + rank] = part;
+        if (!zero_keep_state(slice, rank, part, zero_state_of(slice, inner_of(state), flat, c)))
             return false;
+    }
     return true;
 }
 
@@ -152,7 +157,7 @@ static bool visit_rank(void *context, size_t rank, const struct torch_file *file
     const struct value *state = value_get(file->root, "optimizer_state_dict");
     const struct value *mappings = zero_param_shapes(slice) ? NULL : value_get(state, "param_slice_mappings");
     for (size_t flat = 0; flat < optimizer->flat_count; flat++)
-        if (!read_parts(slice, rank, value_at(masters_of(state), flat), &optimizer->parts[flat]) ||
+        if (!read_parts(slice, rank, state, flat) ||
             !read_mapping(slice, value_at(mappings, flat), &optimizer->mapped[flat]))
             return error_prefix(error, "flat buffer %zu", flat);
     return true;

@@ -2,26 +2,18 @@
 #include "format/deepspeed/zero.h"
 
 #include "base/text.h"
-#include "container/torch_tensor.h"
 #include "format/groups.h"
 
 #include <string.h>
 
-static const struct array *read_master(struct slice *slice, const struct value *value)
+static bool place_master(struct slice *slice, const struct value *value, const struct value *state,
+                         bool is_flat, int group, bool *is_placed)
 {
-    struct stored_tensor stored;
-    if (torch_tensor_parse(value, &stored, slice->loader->error))
-        return array_stored(&stored, slice->loader->arena, slice->loader->error);
-    error_prefix(slice->loader->error, "%s: a master", slice->model.file->path);
-    return NULL;
-}
-
-static bool place_master(struct slice *slice, const struct value *value, bool is_flat, int group,
-                         bool *is_placed)
-{
-    const struct array *master = read_master(slice, value);
+    const struct array *master = zero_read_part(slice, 0, value);
     slot_list slots;
-    return master &&
+    if (!master)
+        return error_prefix(slice->loader->error, "%s: a master", slice->model.file->path);
+    return zero_keep_state(slice, 0, master, state) &&
            (is_flat ? zero_find_slots : zero_find_slots_by_values)(slice, master, 0, NULL, &slots,
                                                                    is_placed) &&
            (!*is_placed || zero_place_slots(slice, master, &slots, group));
@@ -39,8 +31,8 @@ static bool place_optimizer(struct slice *slice, const struct value *optimizer, 
         if (!is_first && !value_integer(value_get(groups_at(inner, group), "moe"), 0))
             continue;
         for (size_t i = 0; *are_placed && i < (fused ? 1 : value_length(masters)); i++)
-            if (!place_master(slice, fused ? masters : value_at(masters, i), fused != NULL, (int)group,
-                              are_placed))
+            if (!place_master(slice, fused ? masters : value_at(masters, i),
+                              zero_state_of(slice, inner, group, i), fused != NULL, (int)group, are_placed))
                 return false;
     }
     return !groups || zero_add_groups(slice, inner, value_length(groups));

@@ -1,8 +1,11 @@
 /* What ds_to_universal.py writes: the model files as they were, and a folder of whole masters. */
 #include "format/deepspeed/zero.h"
 
+#include "base/text.h"
+#include "catalog/parameter_state.h"
 #include "catalog/sample.h"
 #include "container/torch_tensor.h"
+#include "format/optimizer_state.h"
 
 bool zero_is_universal(const struct folder *folder)
 {
@@ -44,9 +47,8 @@ bool zero_place_universal(struct slice *slice)
     struct torch_file optimizer = { 0 };
     if (path && !torch_file_open(&optimizer, loader->files, path, slice->scratch, loader->error))
         return false;
-    const struct value *inner = value_get(optimizer.root, "param_groups")
-                                    ? optimizer.root
-                                    : value_get(optimizer.root, "optimizer_state_dict");
+    const struct value *inner = value_get(optimizer.root, "optimizer_state_dict");
+    inner = inner ? inner : optimizer.root;
     if (slice->is_stage3) {
         slice->optimizer.inner = inner;
         slice->optimizer.flat_count = value_length(shapes);
@@ -70,12 +72,17 @@ bool zero_place_universal(struct slice *slice)
 struct masters {
     struct loader *loader;
     VECTOR(struct tensor *) tensors;
+    text_list folders; /* of each */
+    const char *kind;  /* the stem of the files at hand */
 };
 
-static bool visit_master(void *context, size_t index, const struct torch_file *file, struct error *error)
+static bool visit_file(void *context, size_t index, const struct torch_file *file, struct error *error)
 {
     struct masters *masters = context;
     struct tensor *tensor = masters->tensors.items[index];
+    if (text_equals(masters->kind, "step"))
+        return optimizer_state_add(masters->loader, tensor, "step", file->root, optimizer_state_plain_tensor,
+                                   masters->loader);
     const struct value *wrapped = value_get(file->root, "param");
     struct stored_tensor stored;
     if (!torch_tensor_parse(wrapped ? wrapped : file->root, &stored, error))
@@ -87,8 +94,40 @@ static bool visit_master(void *context, size_t index, const struct torch_file *f
         return error_set(error, ERROR_CORRUPT, "holds %s, but the model file has %s",
                          shape_text(&stored.shape).text, shape_text(shape).text);
     struct arena *arena = masters->loader->arena;
-    return (tensor->values = array_range(array_stored(&stored, arena, error), 0, shape, arena, error)) !=
-           NULL;
+    const struct array *values = array_range(array_stored(&stored, arena, error), 0, shape, arena, error);
+    if (!text_equals(masters->kind, "fp32"))
+        return tensor_add_moment(tensor, masters->kind, values, arena, error);
+    tensor->values = values;
+    return values != NULL;
+}
+
+static bool read_kind(struct masters *masters, const char *kind)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct loader *loader = masters->loader;
+    text_list paths = { 0 };
+    masters->kind = kind;
+    vector_each (folder, &masters->folders) {
+        const char *path = arena_format(&scratch, loader->error, "%s/%s.pt", *folder, kind);
+        if (!path || !vector_push(&scratch, &paths, path, loader->error))
+            return false;
+    }
+    return torch_files_visit(loader->files, &paths, visit_file, masters, loader->error);
+}
+
+/* The converter keeps just these. From stage 3 it leaves the step in optimizer_state.pt. */
+static bool read_state(struct masters *masters, const struct slice *first)
+{
+    struct loader *loader = masters->loader;
+    if (!read_kind(masters, "exp_avg") || !read_kind(masters, "exp_avg_sq"))
+        return false;
+    const struct value *step = value_get(value_item(value_get(first->optimizer.inner, "state"), 0), "step");
+    if (!first->is_stage3)
+        return read_kind(masters, "step");
+    vector_each (tensor, &masters->tensors)
+        if (step && !optimizer_state_add(loader, *tensor, "step", step, optimizer_state_plain_tensor, loader))
+            return false;
+    return true;
 }
 
 /* The converter scrambles a run that used round_robin_gradients, and only the working copies show it. */
@@ -118,22 +157,21 @@ bool zero_read_universal_masters(const struct slice *first)
     struct catalog *catalog = first->state->catalog;
     struct masters masters = { .loader = loader };
     struct map seen = { 0 };
-    text_list paths = { 0 };
     const struct folder *zero = folder_open_relative(first->folder, "zero", first->scratch, loader->error);
     vector_each (name, first->universal_names) {
         struct tensor *tensor = catalog_find(catalog, *name);
         if (!zero || !tensor || map_get(&seen, *name))
             continue;
         const char *folder = folder_subfolder(zero, *name);
-        const char *path = folder ? arena_format(first->scratch, loader->error, "%s/fp32.pt", folder) : NULL;
-        if (!(folder || format_missing_file(zero, *name, loader->error)) || !path ||
+        if (!(folder || format_missing_file(zero, *name, loader->error)) ||
             !map_put(&seen, first->scratch, *name, tensor, loader->error) ||
-            !vector_push(first->scratch, &paths, path, loader->error) ||
+            !vector_push(first->scratch, &masters.folders, folder, loader->error) ||
             !vector_push(first->scratch, &masters.tensors,
                          tensor->tied_to ? catalog_find(catalog, tensor->tied_to) : tensor, loader->error))
             return false;
     }
-    if (!zero || !torch_files_visit(loader->files, &paths, visit_master, &masters, loader->error))
+    if (!zero || !read_kind(&masters, "fp32") ||
+        (loader->wants_state && !optimizer_state_excuse(loader, read_state(&masters, first))))
         return false;
     catalog_refresh_ties(catalog);
     return check_against_working_copies(&masters, first->folder);

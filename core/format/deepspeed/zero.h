@@ -38,6 +38,7 @@ struct slice {
     struct map has_own_values;  /* the names that masters or fragments were found for */
     struct map by_start;        /* the working copies by their first values, once that is needed */
     enum dtype working_dtype;   /* of those values */
+    struct map *states;         /* of all slices: what the optimizer keeps beside each part of the masters */
     text_list *universal_names; /* of all slices: the masters to read once those are joined */
 };
 
@@ -61,6 +62,16 @@ bool zero_add_groups(struct slice *slice, const struct value *inner, size_t coun
 
 /* Gives the group of each of stage 3's flat buffers. */
 bool zero_find_sub_groups(struct slice *slice, int **groups);
+
+/* A tensor of an optimizer's state, or the swap file that it stands for. */
+const struct array *zero_read_part(struct slice *slice, size_t rank, const struct value *value);
+
+/* moments.c */
+const struct value *zero_state_of(const struct slice *slice, const struct value *inner, size_t flat,
+                                  size_t chunk);
+bool zero_keep_state(struct slice *slice, size_t rank, const struct array *master, const struct value *state);
+/* Call once the masters are whole. */
+bool zero_attach_states(const struct slice *first);
 
 /* slice.c */
 bool zero_read_slice(struct slice *slice);

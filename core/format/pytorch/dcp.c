@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "container/torch_file.h"
 #include "format/groups.h"
+#include "format/optimizer_state.h"
 #include "format/pytorch/nested_state.h"
 #include "io/path.h"
 
@@ -22,23 +23,65 @@ bool dcp_open_optimizer(struct dcp *dcp, struct loader *loader, const struct fol
         *optimizer = nested_find_optimizer(root);
         return true;
     }
-    return catalog_note(loader->catalog,
+    return optimizer_state_excuse(loader, false) &&
+           catalog_note(loader->catalog,
                         arena_format(loader->arena, loader->error,
                                      "The optimizer's groups are not shown: %s.", loader->error->message),
                         loader->error);
 }
 
-static bool read_groups(struct loader *loader, const struct folder *folder, const struct value *root)
+static const struct array *read_state_tensor(void *dcp, const struct value *value)
+{
+    if (value->kind == VALUE_STAND_IN)
+        return dcp_array(dcp, value->external);
+    return error_null(((struct dcp *)dcp)->loader->error, ERROR_CORRUPT,
+                      "is not among the checkpoint's tensors");
+}
+
+/* torchtitan flattens its optimizer into keys such as state.NAME.exp_avg. */
+static bool read_flat_state(struct dcp *dcp, const struct value *optimizer)
+{
+    struct loader *loader = dcp->loader;
+    for (size_t i = 0; i < value_pairs(optimizer); i++) {
+        const char *rest = text_after(value_text(value_key(optimizer, i)), "state."),
+                   *dot = rest ? strrchr(rest, '.') : NULL;
+        if (!dot)
+            continue;
+        const char *name = arena_string(&dcp->scratch, rest, (size_t)(dot - rest), loader->error);
+        struct tensor *tensor = name ? groups_find_parameter(loader->catalog, name, &dcp->scratch) : NULL;
+        if (!tensor)
+            return name && error_set(loader->error, ERROR_UNSUPPORTED,
+                                     "the optimizer's state names what the model lacks, %s", name);
+        if (!optimizer_state_add(loader, tensor, dot + 1, value_item(optimizer, i), read_state_tensor, dcp))
+            return false;
+    }
+    return true;
+}
+
+bool dcp_read_optimizer(struct dcp *dcp, struct loader *loader, const struct value *optimizer)
+{
+    if (!groups_read_named(loader, optimizer))
+        return false;
+    if (!optimizer || !loader->wants_state)
+        return true;
+    dcp->to_check.count = 0;
+    return optimizer_state_excuse(loader,
+                                  dcp_check_files(dcp) &&
+                                      optimizer_state_read_named(loader, optimizer, read_state_tensor, dcp) &&
+                                      read_flat_state(dcp, optimizer) && dcp_check_items(dcp));
+}
+
+static bool read_optimizer(struct dcp *dcp, const struct value *root)
 {
     CLEANUP(dcp_close) struct dcp beside = { 0 };
+    struct loader *loader = dcp->loader;
     const struct value *optimizer = nested_find_optimizer(root);
-    const char *number = text_after(path_name(folder->path), "pytorch_model_fsdp_");
-    if (!optimizer && number &&
-        !dcp_open_optimizer(&beside, loader, folder,
-                            arena_format(loader->arena, loader->error, "../optimizer_%s", number),
-                            &optimizer))
-        return false;
-    return groups_read_named(loader, optimizer);
+    const char *number = text_after(path_name(dcp->folder->path), "pytorch_model_fsdp_");
+    if (optimizer || !number)
+        return dcp_read_optimizer(dcp, loader, optimizer ? optimizer : value_get(root, "optimizer"));
+    const char *relative = arena_format(loader->arena, loader->error, "../optimizer_%s", number);
+    return dcp_open_optimizer(&beside, loader, dcp->folder, relative, &optimizer) &&
+           dcp_read_optimizer(&beside, loader, optimizer);
 }
 
 /* Lightning keeps its own state in meta.pt. The step is only for show, so a damaged one is passed over. */
@@ -80,7 +123,7 @@ static bool load(struct loader *loader, const struct folder *folder)
         text_after(path_name(folder->path), "pytorch_model_fsdp") ? "FSDP sharded state dict" : "DCP";
     loader->catalog->ranks = dcp.ranks;
     loader->catalog->step = find_step(&dcp, root);
-    return dcp_check_items(&dcp) && nested_note_others(loader, &model) && read_groups(loader, folder, root);
+    return dcp_check_items(&dcp) && nested_note_others(loader, &model) && read_optimizer(&dcp, root);
 }
 
 const struct format dcp_format = { dcp_probe, load, "DCP's .metadata", false };

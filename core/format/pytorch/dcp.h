@@ -63,3 +63,5 @@ const struct value *dcp_value(struct dcp *dcp, const struct dcp_entry *entry);
  * there is none; one that is damaged is only noted, since the weights do not depend on it. */
 bool dcp_open_optimizer(struct dcp *dcp, struct loader *loader, const struct folder *parent,
                         const char *relative, const struct value **optimizer);
+/* Records the groups of an optimizer that `dcp` holds, and its state if the loader wants that. */
+bool dcp_read_optimizer(struct dcp *dcp, struct loader *loader, const struct value *optimizer);

@@ -147,19 +147,20 @@ void dcp_close(struct dcp *dcp)
     arena_destroy(&dcp->scratch);
 }
 
-static bool is_wanted_value(const struct dcp_entry *entry)
+static bool is_wanted_value(const struct dcp *dcp, const struct dcp_entry *entry)
 {
     static const char *const steps[] = { "step",     "global_step",     "train_state.step",
                                          "app.step", "app.global_step", NULL };
     for (size_t i = 0; i < value_length(entry->path); i++)
         if (text_equals(value_text(value_at(entry->path, i)), "param_groups"))
             return true;
-    return text_match_any(entry->key, steps);
+    return text_match_any(entry->key, steps) ||
+           (dcp->loader->wants_state && text_ends_with(entry->key, ".step"));
 }
 
 static struct value *make_leaf(struct dcp *dcp, struct dcp_entry *entry)
 {
-    if (!entry->is_tensor && is_wanted_value(entry))
+    if (!entry->is_tensor && is_wanted_value(dcp, entry))
         return (struct value *)dcp_value(dcp, entry);
     struct value *leaf =
         value_new(entry->is_tensor ? VALUE_STAND_IN : VALUE_BYTES, &dcp->scratch, dcp->loader->error);

@@ -305,5 +305,5 @@ bool flat_params_expand(struct loader *loader, const struct folder *folder, cons
             return error_prefix(loader->error, "%s", folder->path);
         (*unit)->flat->name = NULL;
     }
-    return catalog_reindex(loader->catalog, loader->error) && groups_read_named(loader, optimizer);
+    return catalog_reindex(loader->catalog, loader->error) && dcp_read_optimizer(&dcp, loader, optimizer);
 }

@@ -6,6 +6,7 @@
 #include "container/torch_file.h"
 #include "container/torch_tensor.h"
 #include "format/groups.h"
+#include "format/optimizer_state.h"
 #include "format/pytorch/nested_state.h"
 #include "format/pytorch/rank_family.h"
 #include "format/pytorch/rank_files.h"
@@ -83,9 +84,13 @@ static bool load_file(struct loader *loader, const struct folder *folder, const 
         if (!state_dict_add(&state, each->name, each->value))
             return error_prefix(loader->error, "%s", entry->path);
     loader->catalog->step = nested_find_step(file.root);
+    const struct value *optimizer = find_optimizer(&state, folder, file.root);
     return nested_note_others(loader, &model) &&
            state_dict_read_modules(loader->catalog, model.dict, loader->error) &&
-           groups_read_named(loader, find_optimizer(&state, folder, file.root));
+           groups_read_named(loader, optimizer) &&
+           (!loader->wants_state ||
+            optimizer_state_excuse(
+                loader, optimizer_state_read_named(loader, optimizer, optimizer_state_plain_tensor, loader)));
 }
 
 static bool probe_fsdp_full(const struct folder *folder)

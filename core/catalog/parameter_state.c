@@ -1,0 +1,45 @@
+#include "catalog/parameter_state.h"
+
+#include "base/text.h"
+
+#include <string.h>
+
+enum { MAX_MOMENTS = 16, MAX_MOMENT_NAME_BYTES = 64 };
+
+struct parameter_state *tensor_state(struct tensor *tensor, struct arena *arena, struct error *error)
+{
+    if (!tensor->state)
+        tensor->state =
+            arena_copy(arena, &(struct parameter_state){ .step = NO_STEP }, sizeof *tensor->state, error);
+    return tensor->state;
+}
+
+const struct array *tensor_moment(const struct tensor *tensor, const char *name)
+{
+    for (size_t i = 0; tensor->state && i < tensor->state->moments.count; i++)
+        if (text_equals(tensor->state->moments.items[i].name, name))
+            return tensor->state->moments.items[i].values;
+    return NULL;
+}
+
+bool tensor_add_moment(struct tensor *tensor, const char *name, const struct array *values,
+                       struct arena *arena, struct error *error)
+{
+    /* It becomes a file's name. */
+    static const char plain[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
+    size_t size = strspn(name, plain);
+    struct parameter_state *state = values ? tensor_state(tensor, arena, error) : NULL;
+    if (!state)
+        return error_prefix(error, "%s of %s", name, tensor->name);
+    if (!size || name[size] || size > MAX_MOMENT_NAME_BYTES || state->moments.count == MAX_MOMENTS ||
+        tensor_moment(tensor, name))
+        return error_set(error, ERROR_UNSUPPORTED, "the optimizer's state of %s has the unusable key %s",
+                         tensor->name, name);
+    if (!shape_equals(&values->shape, &tensor->values->shape) ||
+        !(dtype_is_castable(values->dtype) || values->dtype == DTYPE_F64))
+        return error_set(
+            error, ERROR_UNSUPPORTED, "the optimizer's %s of %s is %s %s, not one float for each weight",
+            name, tensor->name, dtype_name(values->dtype, SPELLING_USER), shape_text(&values->shape).text);
+    struct moment moment = { arena_string(arena, name, size, error), values };
+    return moment.name && vector_push(arena, &state->moments, moment, error);
+}

@@ -13,6 +13,7 @@ from deepspeed_cases import (
     Block,
     Case,
     PlainModel,
+    Tensors,
     all_ranks,
     engine_config,
     group_names,
@@ -95,6 +96,17 @@ def train_auto_experts(case: Case) -> Answer:
     return unite(map_answer(read_answer(engine, groups), stack_experts))
 
 
+def restore_mixtral(trained: Tensors) -> Tensors:
+    """AutoEP splits gate_up_proj into w1 and w3, and keeps the router under two names."""
+    weights = {}
+    for name, tensor in trained.items():
+        if name.endswith(".w1"):
+            weights[name.replace(".w1", ".gate_up_proj")] = torch.cat([tensor, trained[name.replace(".w1", ".w3")]], 1)
+        elif not name.endswith((".w3", ".gate.gate.weight")):
+            weights[name.replace(".w2", ".down_proj").replace(".router.", ".")] = tensor
+    return weights
+
+
 EXPERTS = partial(small_expert_model, (4, 4), ep_size=EXPERT_RANKS, use_rts=False)
 MIXTRAL = small_decoder("mixtral", intermediate_size=5, num_local_experts=4, num_experts_per_tok=2)
 AUTO_EP = {
@@ -120,9 +132,9 @@ CASES = [
     Case("ds-moe-w4-ep2-v0.5", "The first MoE layout: one file holds an expert of every layer.",
          2, 4, "fp16", first_expert_model, partial(train_experts, make_groups=first_expert_groups), version="0.5.3"),
     Case("ds-autoep-w4-ep2-zero2", "AutoEP under stage 2: Mixtral's experts are trained as stacked w1, w2 and w3.",
-         2, 4, "bf16", MIXTRAL, train_auto_experts, config=AUTO_EP, refused="AutoEP is not read."),
+         2, 4, "bf16", MIXTRAL, train_auto_experts, config=AUTO_EP, restore_layers=restore_mixtral),
     Case("ds-autoep-w4-ep2-zero3", "AutoEP under stage 3: no expert files, and experts cut over fewer ranks.",
-         3, 4, "bf16", MIXTRAL, train_auto_experts, config=AUTO_EP, refused="AutoEP is not read."),
+         3, 4, "bf16", MIXTRAL, train_auto_experts, config=AUTO_EP, restore_layers=restore_mixtral),
 ]
 # fmt: on
 

@@ -34,20 +34,15 @@ bool zero_read_experts(struct slice *slice)
 {
     struct loader *loader = slice->loader;
     const struct value *counts = value_get(slice->model.root, "num_experts");
-    if (value_length(value_get(slice->model.root, "ds_autoep_layers")))
-        return error_set(loader->error, ERROR_UNSUPPORTED, "%s: DeepSpeed's AutoEP is not supported",
-                         slice->folder->path);
+    if (!zero_check_auto_ep(slice))
+        return false;
     if (slice->is_stage3)
         return true;
     /* Before 0.6.0 one file holds an expert of every layer. */
     text_list paths = { 0 };
     bool is_per_layer = !folder_match(slice->folder, "expert_#_mp_rank_*");
-    if (!list_expert_files(slice, "",
-                           value_integer(is_per_layer            ? counts
-                                         : value_is_list(counts) ? value_at(counts, 0)
-                                                                 : counts,
-                                         0),
-                           &paths))
+    const struct value *shared_count = !is_per_layer && value_is_list(counts) ? value_at(counts, 0) : counts;
+    if (!list_expert_files(slice, "", value_integer(shared_count, 0), &paths))
         return false;
     for (size_t layer = 0; is_per_layer && layer < value_length(counts); layer++)
         if (!list_expert_files(slice, arena_format(slice->scratch, loader->error, "layer_%zu_", layer),
@@ -88,6 +83,11 @@ static bool number_globally(struct expert_group *group, uint64_t expert_rank, co
     struct error *error = slice->loader->error;
     *global = (slot_list){ 0 };
     vector_each (each, local) {
+        if (zero_is_auto_ep(slice)) {
+            if (!zero_unstack_slot(slice, each, expert_rank, global))
+                return false;
+            continue;
+        }
         struct slot slot = *each;
         const char *marker = strstr(slot.name, expert_marker);
         char *rest = NULL;
@@ -106,18 +106,28 @@ static bool number_globally(struct expert_group *group, uint64_t expert_rank, co
     return true;
 }
 
+bool zero_expert_parts(struct slice *slice, const array_list *all, uint64_t partitions, uint64_t expert_rank,
+                       bool is_data_first, array_list *parts)
+{
+    *parts = (array_list){ 0 };
+    for (uint64_t i = 0; i < partitions; i++) {
+        uint64_t rank =
+            is_data_first ? expert_rank * partitions + i : i * (all->count / partitions) + expert_rank;
+        if (!vector_push(slice->scratch, parts, all->items[rank], slice->loader->error))
+            return false;
+    }
+    return true;
+}
+
 static const struct array *join_partitions(const struct expert_group *group, uint64_t expert_rank,
                                            bool is_data_first)
 {
     struct loader *loader = group->slice->loader;
-    array_list parts = { 0 };
-    for (uint64_t i = 0; i < group->partitions; i++) {
-        uint64_t rank =
-            is_data_first ? expert_rank * group->partitions + i : i * group->expert_ranks + expert_rank;
-        if (!vector_push(group->slice->scratch, &parts, group->parts->items[rank], loader->error))
-            return NULL;
-    }
-    return array_concat(parts.items, parts.count, 0, loader->arena, loader->error);
+    array_list parts;
+    return zero_expert_parts(group->slice, group->parts, group->partitions, expert_rank, is_data_first,
+                             &parts)
+               ? array_concat(parts.items, parts.count, 0, loader->arena, loader->error)
+               : NULL;
 }
 
 /* The two orders of ranks differ in the last partition, or else in the first. */
@@ -125,6 +135,9 @@ static bool matches_working_copies(struct slice *slice, const struct array *flat
                                    bool *match)
 {
     struct loader *loader = slice->loader;
+    *match = true;
+    if (!slots->count)
+        return true;
     const struct slot *ends[] = { &slots->items[0], &slots->items[slots->count - 1] };
     *match = flat->count >= ends[1]->start + shape_count(&ends[1]->shape);
     for (size_t i = 0; *match && i < COUNT_OF(ends); i++) {
@@ -175,8 +188,6 @@ bool zero_place_experts(struct slice *slice, size_t index, uint64_t partitions, 
         return error_set(slice->loader->error, ERROR_CORRUPT,
                          "%s: group %zu is not cut evenly among the ranks", optimizer->first.file->path,
                          index);
-    if (slots && !slots->count)
-        return true;
     /* The config that picks the order may have been saved as only a path, so the values confirm it. */
     struct expert_group group = {
         slice, &optimizer->parts[index], partitions, optimizer->ranks / partitions, { 0 }

@@ -148,7 +148,8 @@ static bool read_working_copies(struct slice *slice)
 
 bool zero_read_slice(struct slice *slice)
 {
-    if (!read_working_copies(slice) || !place_masters(slice) || !read_shared_params(slice))
+    if (!read_working_copies(slice) || !place_masters(slice) || !zero_stack_experts(slice) ||
+        !read_shared_params(slice))
         return false;
     share_tied_values(slice);
 

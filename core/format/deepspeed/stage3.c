@@ -14,28 +14,20 @@ static void clear_placeholders(struct slice *slice)
             (*each)->values = NULL;
 }
 
-static bool wrong_size(struct slice *slice, size_t flat, uint64_t expected, size_t rank)
-{
-    error_set(slice->loader->error, ERROR_CORRUPT,
-              "%s: flat buffer %zu should have %" PRIu64
-              " elements in each optimizer file, but rank %zu has %" PRIu64,
-              slice->folder->path, flat, expected, rank, slice->optimizer.parts[flat].items[rank]->count);
-    return error_hint(
-        slice->loader->error,
-        "Check that every file is from one save, and that an offloaded_tensors folder was copied too.");
-}
-
-/* All ranks' buffers end to end, so that a parameter is one strided view, however many ranks there are. */
-static const struct array *stack_ranks(struct slice *slice, size_t flat, uint64_t length)
+/* The ranks' buffers end to end, so that a parameter is one strided view, however many ranks there are. */
+static const struct array *stack_ranks(struct slice *slice, array_list *parts, uint64_t length)
 {
     struct loader *loader = slice->loader;
-    array_list *parts = &slice->optimizer.parts[flat];
-    for (size_t rank = 0; rank < parts->count; rank++) {
-        const struct array **part = &parts->items[rank];
+    vector_each (part, parts) {
         bool is_swap_file = (*part)->kind == ARRAY_STORED && (*part)->stored.blob->kind == BLOB_PLAIN &&
                             folder_subfolder(slice->folder, "offloaded_tensors");
         if (is_swap_file ? (*part)->count < length : (*part)->count != length) {
-            wrong_size(slice, flat, length, rank);
+            error_set(loader->error, ERROR_CORRUPT,
+                      "%s: has a flat buffer of %" PRIu64 " elements, where param_shapes gives %" PRIu64,
+                      (*part)->kind == ARRAY_STORED ? (*part)->stored.blob->file->path : slice->folder->path,
+                      (*part)->count, length);
+            error_hint(loader->error, "Check that every file is from one save, and that an offloaded_tensors "
+                                      "folder was copied too.");
             return NULL;
         }
         *part = array_range(*part, 0, SHAPE(length), loader->arena, loader->error);
@@ -43,29 +35,64 @@ static const struct array *stack_ranks(struct slice *slice, size_t flat, uint64_
     return array_concat(parts->items, parts->count, 0, loader->arena, loader->error);
 }
 
-static uint64_t piece_count(const struct slice *slice, const struct slot *slot)
+static uint64_t piece_count(const struct slot *slot, uint64_t ranks)
 {
-    return divide_up(shape_count(&slot->shape), slice->optimizer.ranks);
+    return divide_up(shape_count(&slot->shape), ranks);
 }
 
-static bool place_flat(struct slice *slice, size_t flat, const slot_list *slots, int group)
+enum { EVERY_RANK = -1 };
+
+static bool place_parameter(struct slice *slice, const struct array *master, const struct slot *slot,
+                            int64_t expert_rank, int group)
+{
+    slot_list experts = { 0 };
+    if (expert_rank == EVERY_RANK || !master)
+        return zero_set_master(slice, slot->name, master, group);
+    return zero_unstack_slot(slice, &(struct slot){ slot->name, slot->shape, 0 }, (uint64_t)expert_rank,
+                             &experts) &&
+           zero_place_slots(slice, master, &experts, group);
+}
+
+static bool place_parts(struct slice *slice, array_list *parts, const slot_list *slots, int64_t expert_rank,
+                        int group)
 {
     struct loader *loader = slice->loader;
     uint64_t length = 0, start = 0;
     vector_each (slot, slots)
-        length = min_u64(length + piece_count(slice, slot), MAX_ELEMENTS + 1);
-    const struct array *stacked = stack_ranks(slice, flat, length);
+        length = min_u64(length + piece_count(slot, parts->count), MAX_ELEMENTS + 1);
+    const struct array *stacked = stack_ranks(slice, parts, length);
+    if (!stacked)
+        return false;
     vector_each (slot, slots) {
-        const struct array *padded =
-            array_view(stacked, SHAPE(slice->optimizer.ranks, piece_count(slice, slot)), SHAPE(length, 1),
-                       start, loader->arena, loader->error);
-        if (!stacked ||
-            !zero_set_master(slice, slot->name,
-                             array_range(padded, 0, &slot->shape, loader->arena, loader->error), group))
+        uint64_t piece = piece_count(slot, parts->count);
+        const struct array *padded = array_view(stacked, SHAPE(parts->count, piece), SHAPE(length, 1), start,
+                                                loader->arena, loader->error);
+        if (!place_parameter(slice, array_range(padded, 0, &slot->shape, loader->arena, loader->error), slot,
+                             expert_rank, group))
             return false;
-        start += piece_count(slice, slot);
+        start += piece;
     }
-    return stacked != NULL;
+    return true;
+}
+
+/* AutoEP cuts a buffer of experts over only the ranks that share them. */
+static bool place_flat(struct slice *slice, size_t flat, const slot_list *slots, int group)
+{
+    array_list *all = &slice->optimizer.parts[flat], parts;
+    const struct value *cut = value_at(value_get(slice->optimizer.state, "ds_zero_partition_groups"), flat);
+    uint64_t partitions = (uint64_t)value_integer(value_get(cut, "partition_count"), (int64_t)all->count);
+    if (partitions == all->count || !zero_is_auto_ep(slice))
+        return place_parts(slice, all, slots, EVERY_RANK, group);
+    int64_t second_rank = value_integer(value_at(value_get(cut, "partition_ranks"), 1), 1);
+    if (!partitions || all->count % partitions ||
+        (second_rank != 1 && (uint64_t)second_rank != all->count / partitions))
+        return error_set(slice->loader->error, ERROR_UNSUPPORTED,
+                         "%s: its experts are cut among the ranks in an unknown order", slice->folder->path);
+    for (uint64_t expert_rank = 0; expert_rank < all->count / partitions; expert_rank++)
+        if (!zero_expert_parts(slice, all, partitions, expert_rank, second_rank == 1, &parts) ||
+            !place_parts(slice, &parts, slots, (int64_t)expert_rank, group))
+            return false;
+    return true;
 }
 
 /* Before 0.5.4 param_shapes is one dict, and only the buffers' lengths show where each ends. */
@@ -75,7 +102,7 @@ static slot_list take_slots(const struct slice *slice, size_t flat, slot_list *r
     bool is_last = flat + 1 == slice->optimizer.flat_count;
     for (uint64_t length = 0;
          taken.count < rest->count && (is_last || length < slice->optimizer.parts[flat].items[0]->count);)
-        length += piece_count(slice, &taken.items[taken.count++]);
+        length += piece_count(&taken.items[taken.count++], slice->optimizer.ranks);
     if (taken.count)
         *rest = (slot_list){ .items = rest->items + taken.count, .count = rest->count - taken.count };
     return taken;

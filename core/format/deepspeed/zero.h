@@ -101,6 +101,18 @@ bool zero_lose_nameless_masters(struct slice *slice);
 bool zero_read_experts(struct slice *slice);
 bool zero_place_experts(struct slice *slice, size_t group, uint64_t partitions, const slot_list *slots);
 
+/* The parts of one expert rank's flat buffer, which `partitions` of all the ranks hold. */
+bool zero_expert_parts(struct slice *slice, const array_list *all, uint64_t partitions, uint64_t expert_rank,
+                       bool is_data_first, array_list *parts);
+
+/* auto_ep.c */
+bool zero_is_auto_ep(const struct slice *slice);
+bool zero_check_auto_ep(const struct slice *slice);
+/* Appends a slot for each expert in one expert rank's stack. */
+bool zero_unstack_slot(struct slice *slice, const struct slot *stacked, uint64_t expert_rank,
+                       slot_list *slots);
+bool zero_stack_experts(struct slice *slice);
+
 /* pipeline.c */
 bool zero_read_layers(struct slice *slice);
 bool zero_shape_mapped_slots(struct slice *slice, slot_list *slots);

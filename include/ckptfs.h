@@ -32,7 +32,7 @@ enum ckptfs_dtype {
 };
 enum ckptfs_names { CKPTFS_NAMES_HUB, CKPTFS_NAMES_TRAINED };
 /* Which folder is at the top: the model's, or one of those in .ckptfs/. */
-enum ckptfs_view { CKPTFS_VIEW_MODEL, CKPTFS_VIEW_ADAPTER };
+enum ckptfs_view { CKPTFS_VIEW_MODEL, CKPTFS_VIEW_MASTER, CKPTFS_VIEW_OPTIMIZER, CKPTFS_VIEW_ADAPTER };
 
 #define CKPTFS_NEVER_SPLIT UINT64_MAX
 
@@ -48,8 +48,9 @@ struct ckptfs_options {
     uint64_t max_shard_bytes;
     unsigned threads;
     bool hides_param_groups;
-    bool is_served_lazily; /* as by a mount: a run shows all its checkpoints, and fp16 overflow is sought at
-                              once */
+    bool hides_other_views; /* leaves .ckptfs/ with only info.json, and saves reading what they need */
+    bool is_served_lazily;  /* as by a mount: a run shows all its checkpoints, and fp16 overflow is sought at
+                               once */
 };
 
 struct ckptfs;

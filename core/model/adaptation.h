@@ -17,20 +17,3 @@ bool model_merge_adapter(struct model *model, struct error *error);
 /* adapter_settings.c. Fills in the settings of the adapter called `name`. */
 bool model_find_adapter_settings(struct model *model, struct adapter *adapter, const char *name,
                                  const struct catalog *catalog, struct error *error);
-
-/* adapter_view.c */
-
-/* One adapter as PEFT saves it. */
-struct adapter_folder {
-    const char *subfolder; /* NULL for the one at the top */
-    const char *settings;
-    struct catalog *tensors;
-};
-
-typedef VECTOR(struct adapter_folder) adapter_view;
-
-/* Fails with the reason if the files do not determine the view. */
-bool model_plan_adapter_view(struct model *model, struct precision precision, adapter_view *view,
-                             struct error *error);
-bool adapter_view_add(const adapter_view *view, struct node *folder, struct arena *arena,
-                      struct error *error);

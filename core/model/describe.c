@@ -107,6 +107,19 @@ static bool add_lists(cJSON *info, const struct model *model, struct error *erro
     return true;
 }
 
+static bool add_views(cJSON *info, const struct model *model, struct error *error)
+{
+    cJSON *views = cJSON_CreateObject(), *entry;
+    if (!json_add(info, "views", views, error))
+        return false;
+    vector_each (view, &model->views)
+        if (!json_add(views, view->path, entry = cJSON_CreateObject(), error) ||
+            !json_add(entry, "available", cJSON_CreateBool(!view->absence), error) ||
+            (view->absence && !json_add(entry, "reason", json_create_text(view->absence), error)))
+            return false;
+    return true;
+}
+
 static bool fill(cJSON *info, const struct model *model, bool lists_tensors, struct error *error)
 {
     const struct location *location = &model->location;
@@ -128,7 +141,8 @@ static bool fill(cJSON *info, const struct model *model, bool lists_tensors, str
            json_add(info, "config", json_create_text(model->config_origin), error) &&
            json_add(info, "tokenizer", json_create_text(model->tokenizer_origin), error) &&
            add_adapter(info, model, error) && add_groups(info, trained, error) &&
-           add_lists(info, model, error) && (!lists_tensors || add_tensors(info, model->served, error));
+           add_lists(info, model, error) && add_views(info, model, error) &&
+           (!lists_tensors || add_tensors(info, model->served, error));
 }
 
 cJSON *model_describe(const struct model *model, bool lists_tensors, struct error *error)

@@ -13,6 +13,11 @@ struct place {
     bool is_another_model; /* as its config shows */
 };
 
+struct view_status {
+    const char *path;
+    const char *absence; /* why it is not there, or NULL */
+};
+
 struct model {
     const struct ckptfs_options *options;
     struct arena arena;
@@ -32,8 +37,11 @@ struct model {
     const char *config_origin, *tokenizer_origin;
 
     struct catalog *trained; /* under the model's own names, at the highest precision */
-    struct catalog *served;  /* what model.safetensors holds */
-    struct node *root;
+    bool is_whole;           /* the top view needs the base's weights and the config, so they are in place */
+    struct catalog *named;   /* `trained` under the names that were asked for */
+    struct catalog *served;  /* what the top view holds */
+    struct node *root, *companions;
+    VECTOR(struct view_status) views; /* those of .ckptfs/ */
 
     struct adapter *adapter;  /* NULL unless PEFT trained one; and then: */
     struct catalog *as_saved; /* `trained` as the files have it, without the base model's weights */
@@ -48,13 +56,15 @@ struct model {
 bool model_open(struct model *model, const char *source, const struct ckptfs_options *options,
                 struct error *error);
 void model_close(struct model *model);
+/* Adds to `trained` what only the base has, chooses the config, and settles the names and ties. */
+bool model_complete(struct model *model, struct error *error);
 
 /* surroundings.c */
 bool model_find_places(struct model *model, struct error *error);
 bool model_choose_config(struct model *model, struct error *error);
 bool model_add_companions(struct model *model, struct error *error);
 
-/* naming.c. The first works on `trained`; the second takes `served` to what save_pretrained would write. */
+/* naming.c. The first works on `trained`; the second takes `named` to what save_pretrained would write. */
 bool model_settle_names(struct model *model, struct error *error);
 bool model_give_hub_names(struct model *model, struct error *error);
 

@@ -18,9 +18,9 @@ bool model_settle_names(struct model *model, struct error *error)
 
 bool model_give_hub_names(struct model *model, struct error *error)
 {
-    struct catalog *served = model->served;
-    return transform_native_names(served, model->config, error) &&
-           (!model->config || transform_undo_auto_ep(served, error)) && find_ties(model, served, error) &&
-           transform_hub_names(served, model->config, model->base, error) &&
-           transform_add_prediction_layers(served, model->config, model->base, error);
+    struct catalog *named = model->named;
+    return transform_native_names(named, model->config, error) &&
+           (!model->config || transform_undo_auto_ep(named, error)) && find_ties(model, named, error) &&
+           transform_hub_names(named, model->config, model->base, error) &&
+           transform_add_prediction_layers(named, model->config, model->base, error);
 }

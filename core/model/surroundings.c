@@ -327,7 +327,7 @@ bool model_choose_config(struct model *model, struct error *error)
 
 bool model_add_companions(struct model *model, struct error *error)
 {
-    struct companions companions = { model->root, &model->files, &model->served->notes, &model->arena,
+    struct companions companions = { model->companions, &model->files, &model->named->notes, &model->arena,
                                      error };
     const char *given = model->options->tokenizer;
     const struct folder *tokenizer = find_tokenizer(model, error);

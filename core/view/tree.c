@@ -12,10 +12,26 @@ struct node *node_add(struct node *parent, const char *name, enum node_kind kind
     *node = (struct node){
         .name = name, .number = ++nodes_made, .kind = kind, .owner = parent ? parent->owner : NULL
     };
-    return !parent || (vector_push(arena, &parent->children, node, error) &&
-                       map_put(&parent->children_by_name, arena, name, node, error))
-               ? node
-               : NULL;
+    return !parent || node_adopt(parent, node, arena, error) ? node : NULL;
+}
+
+bool node_adopt(struct node *parent, struct node *child, struct arena *arena, struct error *error)
+{
+    return vector_push(arena, &parent->children, child, error) &&
+           map_put(&parent->children_by_name, arena, child->name, child, error);
+}
+
+bool node_copy_children(struct node *folder, const struct node *source, struct arena *arena,
+                        struct error *error)
+{
+    vector_each (child, &source->children) {
+        struct node *copy = node_add(folder, (*child)->name, (*child)->kind, arena, error);
+        if (!copy || !node_copy_children(copy, *child, arena, error))
+            return false;
+        copy->size = (*child)->size;
+        copy->extents = (*child)->extents;
+    }
+    return true;
 }
 
 struct node *node_find(const struct node *folder, const char *name)

@@ -30,6 +30,10 @@ struct node {
 /* `parent` is NULL for a root. Returns NULL if `name` is. */
 struct node *node_add(struct node *parent, const char *name, enum node_kind kind, struct arena *arena,
                       struct error *error);
+/* Gives a parent to a node that was made without one. */
+bool node_adopt(struct node *parent, struct node *child, struct arena *arena, struct error *error);
+bool node_copy_children(struct node *folder, const struct node *source, struct arena *arena,
+                        struct error *error);
 struct node *node_find(const struct node *folder, const char *name);
 
 /* Fails if `file` or `array` is NULL, so that their constructors can be the arguments. */

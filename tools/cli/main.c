@@ -44,6 +44,7 @@ static void handle_stop_signals(void (*handler)(int))
 static int run_export(struct invocation *invocation)
 {
     struct ckptfs_error error;
+    invocation->options.hides_other_views = true;
     invocation->options.hides_param_groups |= !invocation->wants_param_groups;
     OPENED *checkpoint = exporting = ckptfs_open(invocation->operands[0], &invocation->options, &error);
     if (!checkpoint)

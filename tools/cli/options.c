@@ -62,7 +62,7 @@ static bool set_names(struct invocation *invocation, void *field, char *value)
 static bool set_view(struct invocation *invocation, void *field, char *value)
 {
     (void)invocation;
-    return choose(value, (const char *const[]){ "model", "adapter", NULL }, field);
+    return choose(value, (const char *const[]){ "model", "master", "optimizer", "adapter", NULL }, field);
 }
 
 static bool set_size(struct invocation *invocation, void *field, char *value)
@@ -117,8 +117,8 @@ static const struct setting settings[] = {
       "auto is what the trainer would have saved; master, the highest precision" },
     { "names", "hub|trained", 0, READERS, set_names, FIELD(options.names),
       "as save_pretrained writes them, or as in the model's state_dict" },
-    { "view", "model|adapter", 0, READERS, set_view, FIELD(options.view),
-      "the folder to put at the top: the model's, or a LoRA run's PEFT folder" },
+    { "view", "model|master|optimizer|adapter", 0, READERS, set_view, FIELD(options.view),
+      "put a folder of .ckptfs/ at the top" },
     { "base", "PATH|NAME", 0, READERS, set_text, FIELD(options.base),
       "the model that training started from, for what the checkpoint lacks" },
     { "config", "PATH", 0, READERS, set_text, FIELD(options.config), "use this config.json" },

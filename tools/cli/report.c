@@ -165,6 +165,9 @@ void print_description(const char *json)
     print_groups(field(info, "param_groups"));
     cJSON_ArrayForEach (item, field(info, "files"))
         print_safely(stdout, "file        %s, %s", item->string, bytes(item->valuedouble).text);
+    cJSON_ArrayForEach (item, field(info, "views"))
+        print_safely(stdout, "view        %s%s%s", item->string, field(item, "reason") ? " is absent: " : "",
+                     text(item, "reason", ""));
     cJSON_ArrayForEach (item, field(info, "notes"))
         print_safely(stdout, "note        %s", item->valuestring);
     print_tensors(field(info, "tensors"));

@@ -4,20 +4,13 @@
 #include "base/text.h"
 #include "container/json.h"
 #include "export/export.h"
+#include "handle.h"
 #include "io/path.h"
-#include "model/run_view.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-struct ckptfs {
-    struct ckptfs_options options;
-    struct model model;
-    struct run_view run;
-    _Atomic bool is_interrupted;
-};
 
 struct ckptfs_reader {
     const struct node *file;
@@ -34,7 +27,7 @@ static const struct ckptfs_node *outer(const struct node *node)
     return (const struct ckptfs_node *)node;
 }
 
-static bool publish(const struct error *error, struct ckptfs_error *published)
+bool handle_publish(const struct error *error, struct ckptfs_error *published)
 {
     static const char *const usual_hints[ERROR_USAGE + 1] = {
         [ERROR_INCOMPLETE] = ("If it is still being saved or copied, try again when that ends. If not, copy "
@@ -93,7 +86,7 @@ struct ckptfs *ckptfs_open(const char *source, const struct ckptfs_options *opti
     if (model_open(&checkpoint->model, source, &checkpoint->options, &failure) &&
         (checkpoint->model.root || run_view_open(&checkpoint->run, &checkpoint->model, &failure)))
         return checkpoint;
-    publish(&failure, error);
+    handle_publish(&failure, error);
     ckptfs_close(checkpoint);
     return NULL;
 }
@@ -107,18 +100,23 @@ void ckptfs_close(struct ckptfs *checkpoint)
     free(checkpoint);
 }
 
-char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struct ckptfs_error *error)
+char *handle_publish_json(const cJSON *json, struct error *error, struct ckptfs_error *published)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    struct error failure = { 0 };
-    CLEANUP(json_free) cJSON *info = model_describe(&checkpoint->model, lists_tensors, &failure);
-    const char *text = info ? json_print(info, true, &scratch, &failure) : NULL;
+    const char *text = json ? json_print(json, true, &scratch, error) : NULL;
     if (!text) {
-        publish(&failure, error);
+        handle_publish(error, published);
         return NULL;
     }
-    char *copy = allocate(strlen(text) + 1, error);
+    char *copy = allocate(strlen(text) + 1, published);
     return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
+}
+
+char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struct ckptfs_error *published)
+{
+    struct error error = { 0 };
+    CLEANUP(json_free) cJSON *info = model_describe(&checkpoint->model, lists_tensors, &error);
+    return handle_publish_json(info, &error, published);
 }
 
 unsigned ckptfs_threads(const struct ckptfs *checkpoint)
@@ -146,7 +144,7 @@ const struct ckptfs_node *ckptfs_enter(struct ckptfs *checkpoint, const struct c
     struct error failure = { 0 };
     const struct node *entered = run_view_enter(&checkpoint->run, inner(folder), &failure);
     if (!entered)
-        publish(&failure, error);
+        handle_publish(&failure, error);
     return outer(entered);
 }
 
@@ -216,7 +214,7 @@ bool ckptfs_read(struct ckptfs_reader *reader, uint64_t offset, size_t *size, vo
     const struct model *model = file->owner;
     *size = offset < file->size ? min_u64(*size, file->size - offset) : 0;
     return engine_read(&model->engine, file, offset, *size, out, &reader->ahead, &failure) ||
-           publish(&failure, error);
+           handle_publish(&failure, error);
 }
 
 bool ckptfs_export(struct ckptfs *checkpoint, const char *folder, struct ckptfs_error *error)
@@ -225,12 +223,12 @@ bool ckptfs_export(struct ckptfs *checkpoint, const char *folder, struct ckptfs_
     const struct model *model = &checkpoint->model;
     if (checkpoint->run.run)
         return error_set(&failure, ERROR_USAGE, "a run that is served lazily cannot be exported") ||
-               publish(&failure, error);
+               handle_publish(&failure, error);
     /* A lone file's folder is just where the user keeps it. */
     struct export_job job = { &model->engine, model->root,
                               model->location.is_file ? NULL : model->location.trail.items[0]->path,
                               model->readable, &checkpoint->is_interrupted };
-    return export_folder(&job, folder, &failure) || publish(&failure, error);
+    return export_folder(&job, folder, &failure) || handle_publish(&failure, error);
 }
 
 void ckptfs_interrupt(struct ckptfs *checkpoint)

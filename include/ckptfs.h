@@ -32,7 +32,15 @@ enum ckptfs_dtype {
 };
 enum ckptfs_names { CKPTFS_NAMES_HUB, CKPTFS_NAMES_TRAINED };
 /* Which folder is at the top: the model's, or one of those in .ckptfs/. */
-enum ckptfs_view { CKPTFS_VIEW_MODEL, CKPTFS_VIEW_MASTER, CKPTFS_VIEW_OPTIMIZER, CKPTFS_VIEW_ADAPTER };
+enum ckptfs_view {
+    CKPTFS_VIEW_MODEL,
+    CKPTFS_VIEW_MASTER,
+    CKPTFS_VIEW_OPTIMIZER,
+    CKPTFS_VIEW_RESUME_PLAIN,
+    CKPTFS_VIEW_RESUME_FSDP,
+    CKPTFS_VIEW_RESUME_DEEPSPEED,
+    CKPTFS_VIEW_ADAPTER
+};
 
 #define CKPTFS_NEVER_SPLIT UINT64_MAX
 
@@ -41,13 +49,16 @@ struct ckptfs_options {
     enum ckptfs_dtype dtype;
     enum ckptfs_names names;
     enum ckptfs_view view;
-    const char *base, *config, *tokenizer, *tag, *key, *strip_prefix, *adapter_config;
-    double lora_alpha;
+    const char *base, *config, *tokenizer, *tag, *key, *strip_prefix, *adapter_config, *average;
+    double lora_alpha, wait_seconds;
     const char *const *also;
     size_t also_count;
     uint64_t max_shard_bytes;
     unsigned threads;
+    void (*on_progress)(void *context, uint64_t done_bytes, uint64_t total_bytes); /* from any thread */
+    void *progress_context;
     bool hides_param_groups;
+    bool keeps_evidence;    /* of the replicas and other repeats that ckptfs_verify compares */
     bool hides_other_views; /* leaves .ckptfs/ with only info.json, and saves reading what they need */
     bool is_served_lazily;  /* as by a mount: a run shows all its checkpoints, and fp16 overflow is sought at
                                once */
@@ -96,5 +107,10 @@ bool ckptfs_read(struct ckptfs_reader *reader, uint64_t offset, size_t *size, vo
 bool ckptfs_export(struct ckptfs *checkpoint, const char *folder, struct ckptfs_error *error);
 /* Makes a running export clean up and fail. Safe to call from a signal handler. */
 void ckptfs_interrupt(struct ckptfs *checkpoint);
+
+/* These read everything, and give what `ckptfs verify --json` and `ckptfs diff --json` print. The caller
+ * frees it. */
+char *ckptfs_verify(struct ckptfs *checkpoint, struct ckptfs_error *error);
+char *ckptfs_diff(struct ckptfs *first, struct ckptfs *second, struct ckptfs_error *error);
 
 #endif

@@ -15,6 +15,7 @@ struct loader {
     const struct catalog *base; /* the weights of --base, or NULL */
     const struct cJSON *config; /* the first config.json in the order of search, not yet checked; or NULL */
     bool wants_state;           /* the optimizer's moments and step, as well as its groups */
+    bool keeps_evidence;        /* for verify */
     bool has_used_key;
 };
 

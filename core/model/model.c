@@ -22,6 +22,7 @@ static struct catalog *read_catalog(struct model *model, const struct format *fo
                              .key = key,
                              .base = model->base,
                              .config = model->likely_config,
+                             .keeps_evidence = model->options->keeps_evidence,
                              .wants_state = model_needs_state(model) };
     if (!loader.catalog || !format->load(&loader, folder))
         return NULL;

@@ -106,10 +106,10 @@ def gather(model: nn.Module, names: list[str]) -> Tensors:
 @torch.no_grad()
 def gather_moment(model: nn.Module, optimizer: Optimizer, moment: str, names: list[str]) -> Tensors:
     """Overwrites the weights with the moment, so that the model's own gather lays it out."""
-    for parameter, state in optimizer.state.items():
-        if state and parameter.numel():
-            parameter.copy_(state[moment])
-    return {f"{name}.{moment}": tensor for name, tensor in gather(model, names).items()}
+    for parameter in (each for group in optimizer.param_groups for each in group["params"] if each.numel()):
+        state = optimizer.state.get(parameter)
+        parameter.copy_(state[moment]) if state else parameter.fill_(torch.nan)  # it never had a gradient
+    return {f"{name}.{moment}": tensor for name, tensor in gather(model, names).items() if not tensor.isnan().all()}
 
 
 def save_like_trainer(combination: Combination, model: nn.Module, optimizer: Optimizer, kind: str) -> None:

@@ -5,7 +5,16 @@
 
 #include <stdio.h>
 
-enum command_flag { MOUNT = 1, UNMOUNT = 2, EXPORT = 4, CAT = 8, INFO = 16 };
+enum command_flag {
+    MOUNT = 1,
+    UNMOUNT = 2,
+    EXPORT = 4,
+    RUN = 8,
+    CAT = 16,
+    INFO = 32,
+    VERIFY = 64,
+    DIFF = 128
+};
 
 struct invocation {
     const struct command *command;
@@ -40,3 +49,14 @@ void report_checkpoint(const struct ckptfs *checkpoint, const char *target);
 void print_description(const char *json);
 
 int run_mount(struct invocation *invocation);
+int run_program(struct invocation *invocation);
+int run_info(struct invocation *invocation);
+int run_verify(struct invocation *invocation);
+int run_diff(struct invocation *invocation);
+
+static inline void close_checkpoint(struct ckptfs **checkpoint)
+{
+    ckptfs_close(*checkpoint);
+}
+
+#define OPENED __attribute__((cleanup(close_checkpoint))) struct ckptfs

@@ -15,13 +15,6 @@ static int run_unmount(struct invocation *invocation)
     return server_unmount(invocation->operands[0], &error) ? CKPTFS_OK : report_error(&error);
 }
 
-static void close_checkpoint(struct ckptfs **checkpoint)
-{
-    ckptfs_close(*checkpoint);
-}
-
-#define OPENED __attribute__((cleanup(close_checkpoint))) struct ckptfs
-
 static struct ckptfs *volatile exporting;
 static volatile sig_atomic_t caught_signal;
 
@@ -99,27 +92,15 @@ static int run_cat(struct invocation *invocation)
     return is_good ? CKPTFS_OK : report_error(&error);
 }
 
-static int run_info(struct invocation *invocation)
-{
-    struct ckptfs_error error;
-    OPENED *checkpoint = ckptfs_open(invocation->operands[0], &invocation->options, &error);
-    char *json = checkpoint ? ckptfs_describe(checkpoint, invocation->wants_tensors, &error) : NULL;
-    if (!json)
-        return report_error(&error);
-    if (invocation->wants_json)
-        fputs(json, stdout);
-    else
-        print_description(json);
-    free(json);
-    return CKPTFS_OK;
-}
-
 const struct command commands[] = {
     { "mount", "SRC DIR", "show the checkpoint SRC as a model folder at DIR", MOUNT, 2, run_mount },
     { "unmount", "DIR", "unmount DIR, or say which processes keep it busy", UNMOUNT, 1, run_unmount },
     { "export", "SRC DIR", "write the same folder to disk, without FUSE", EXPORT, 2, run_export },
+    { "run", "SRC -- CMD {}", "run CMD with {} as the model folder, then clean up", RUN, 2, run_program },
     { "cat", "SRC FILE", "write one of the folder's files to standard output", CAT, 2, run_cat },
     { "info", "SRC", "describe the checkpoint", INFO, 1, run_info },
+    { "verify", "SRC", "read everything, and report damage, NaN and Inf", VERIFY, 1, run_verify },
+    { "diff", "A B", "compare two checkpoints or model folders, tensor by tensor", DIFF, 2, run_diff },
     { 0 },
 };
 

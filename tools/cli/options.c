@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 enum {
-    READERS = MOUNT | EXPORT | CAT | INFO,
+    READERS = MOUNT | EXPORT | RUN | CAT | INFO | VERIFY | DIFF,
     ALL = READERS | UNMOUNT,
     MAX_THREADS = 256,
     FIRST_LONG_CODE = 256
@@ -62,7 +62,10 @@ static bool set_names(struct invocation *invocation, void *field, char *value)
 static bool set_view(struct invocation *invocation, void *field, char *value)
 {
     (void)invocation;
-    return choose(value, (const char *const[]){ "model", "master", "optimizer", "adapter", NULL }, field);
+    return choose(value,
+                  (const char *const[]){ "model", "master", "optimizer", "resume/plain", "resume/fsdp",
+                                         "resume/deepspeed", "adapter", NULL },
+                  field);
 }
 
 static bool set_size(struct invocation *invocation, void *field, char *value)
@@ -117,8 +120,8 @@ static const struct setting settings[] = {
       "auto is what the trainer would have saved; master, the highest precision" },
     { "names", "hub|trained", 0, READERS, set_names, FIELD(options.names),
       "as save_pretrained writes them, or as in the model's state_dict" },
-    { "view", "model|master|optimizer|adapter", 0, READERS, set_view, FIELD(options.view),
-      "put a folder of .ckptfs/ at the top" },
+    { "view", "model|master|optimizer|resume/{plain,fsdp,deepspeed}|adapter", 0, READERS, set_view,
+      FIELD(options.view), "put a folder of .ckptfs/ at the top" },
     { "base", "PATH|NAME", 0, READERS, set_text, FIELD(options.base),
       "the model that training started from, for what the checkpoint lacks" },
     { "config", "PATH", 0, READERS, set_text, FIELD(options.config), "use this config.json" },
@@ -138,6 +141,10 @@ static const struct setting settings[] = {
       "another folder with more ranks of the same checkpoint; may be repeated" },
     { "max-shard-size", "SIZE|none", 0, READERS, set_size, FIELD(options.max_shard_bytes),
       "where files split (50GB)" },
+    { "average", "last:N|NAME,...", 0, READERS, set_text, FIELD(options.average),
+      "the mean of several checkpoints of a run" },
+    { "wait", "SECONDS", 0, READERS, set_positive, FIELD(options.wait_seconds),
+      "wait this long for a checkpoint that is still being written" },
     { "plain", NULL, 0, READERS, set_flag, FIELD(options.hides_param_groups), "hide param_groups/" },
     { "threads", "N", 0, READERS, set_threads, FIELD(options.threads),
       "how many threads rebuild bytes (one per processor, up to 16)" },
@@ -146,7 +153,7 @@ static const struct setting settings[] = {
     { "options", "OPTION,...", 'o', MOUNT, set_mount_options, 0,
       "FUSE's options and those above, as in -o allow_other,dtype=bf16" },
     { "param-groups", NULL, 0, EXPORT, set_flag, FIELD(wants_param_groups), "also write param_groups/" },
-    { "json", NULL, 0, INFO, set_flag, FIELD(wants_json), "print JSON" },
+    { "json", NULL, 0, INFO | VERIFY | DIFF, set_flag, FIELD(wants_json), "print JSON" },
     { "tensors", NULL, 0, INFO, set_flag, FIELD(wants_tensors), "list every tensor" },
     { "help", NULL, 'h', ALL, set_flag, FIELD(wants_help), "show this help" },
     { "version", NULL, 'V', ALL, set_flag, FIELD(wants_version),
@@ -210,7 +217,7 @@ void print_help(const struct command *command)
     } else {
         puts("ckptfs shows a sharded training checkpoint as a Hugging Face model folder.\n\nUsage:");
         for (const struct command *each = commands; each->name; each++)
-            printf("  ckptfs %-7s %-9s %s\n", each->name, each->operands, each->summary);
+            printf("  ckptfs %-7s %-13s %s\n", each->name, each->operands, each->summary);
     }
     puts("\nOptions:");
     for (const struct setting *setting = settings; setting < settings + SETTING_COUNT; setting++) {
@@ -220,8 +227,8 @@ void print_help(const struct command *command)
         printf("--%s%s%s\n        ", setting->name, setting->value ? " " : "",
                setting->value ? setting->value : "");
         for (const struct command *each = commands; !command && each->name; each++)
-            if (setting->commands == each->flag)
-                printf("%s: ", each->name);
+            if ((setting->commands & READERS) != READERS && setting->commands & each->flag)
+                printf(setting->commands < 2 * each->flag ? "%s: " : "%s, ", each->name);
         puts(setting->help);
     }
     puts("\nExit status: 0 done, 1 failed, 2 wrong usage, 3 the checkpoint is incomplete. See ckptfs(1).");
@@ -299,6 +306,7 @@ bool invocation_parse(struct invocation *invocation, int count, char **arguments
         if (is_given[i] && !(settings[i].commands & command->flag))
             return !report(CKPTFS_USAGE, "%s has no option --%s; see ckptfs %s --help", command->name,
                            settings[i].name, command->name);
-    return invocation->operand_count == command->operand_count ||
+    bool has_program = command->flag == RUN && invocation->operand_count > command->operand_count;
+    return has_program || invocation->operand_count == command->operand_count ||
            !report(CKPTFS_USAGE, "usage: ckptfs %s %s [OPTION]...", command->name, command->operands);
 }

@@ -1,0 +1,6 @@
+#include "cli.h"
+
+int run_program(struct invocation *invocation)
+{
+    return report(CKPTFS_FAILED, "%s is not supported yet", invocation->command->name);
+}

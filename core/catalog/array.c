@@ -269,3 +269,23 @@ const struct array *array_fold(const struct array *base, const struct low_rank_u
     depth = (unsigned)max_u64(sum->depth, fold.update.magnitudes->depth);
     return new_fold(&fold, DTYPE_F32, depth + 1, arena, error);
 }
+
+const struct array *array_mean(const struct array *const *terms, size_t count, struct arena *arena,
+                               struct error *error)
+{
+    const struct array **wide = arena_array(arena, count, sizeof *wide, error);
+    unsigned depth = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!wide || !(wide[i] = array_cast(terms[i], DTYPE_F32, arena, error)))
+            return NULL;
+        if (wide[i]->dtype != DTYPE_F32 || !shape_equals(&wide[i]->shape, &terms[0]->shape))
+            return error_null(error, ERROR_UNSUPPORTED, "its type or shape differs between the checkpoints");
+        depth = wide[i]->depth > depth ? wide[i]->depth : depth;
+    }
+    struct array *array = new_array(ARRAY_MEAN, DTYPE_F32, &terms[0]->shape, depth + 1, arena, error);
+    if (array) {
+        array->concat.count = count;
+        array->concat.parts = wide;
+    }
+    return array;
+}

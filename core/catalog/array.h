@@ -15,6 +15,7 @@ enum array_kind {
     ARRAY_CAST,
     ARRAY_PLUS_ONE,
     ARRAY_FLIP, /* each element with some bits inverted */
+    ARRAY_MEAN,
     ARRAY_FOLD, /* a weight with a low-rank adapter added */
 };
 
@@ -76,7 +77,7 @@ struct array {
             const struct array **parts;
             const uint64_t
                 *ends; /* of each part, within one row of all that lies from the joined dimension on */
-        } concat;
+        } concat;      /* also a mean's terms, without `ends` */
         struct {
             const struct array *source;
             uint64_t flipped_bits;
@@ -121,3 +122,6 @@ const struct array *array_plus_one(const struct array *source, struct arena *are
 /* Computed in fp32, which is also its type. A cast of it rounds once. */
 const struct array *array_fold(const struct array *base, const struct low_rank_update *update,
                                struct arena *arena, struct error *error);
+/* Summed in order in fp32, which is also its type, then divided. The terms have one shape. */
+const struct array *array_mean(const struct array *const *terms, size_t count, struct arena *arena,
+                               struct error *error);

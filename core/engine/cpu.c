@@ -82,6 +82,8 @@ bool cpu_read(const struct array *array, uint64_t first, uint64_t count, void *o
                    : cpu_read(array->map.source, first, count, NULL, error);
     case ARRAY_PLUS_ONE:
         return read_plus_one(array, first, count, out, error);
+    case ARRAY_MEAN:
+        return cpu_read_mean(array, first, count, out, error);
     case ARRAY_FLIP:
         return read_flipped(array, first, count, out, error);
     case ARRAY_FOLD:

@@ -9,7 +9,7 @@ enum { CPU_BLOCK_BYTES = 128 << 10 };
 /* Keeps a block out of the frame of a caller that may not need it. */
 #define HOLDS_BLOCK __attribute__((noinline))
 
-array_reader cpu_read, cpu_read_view, cpu_read_concat, cpu_read_fold;
+array_reader cpu_read, cpu_read_view, cpu_read_concat, cpu_read_mean, cpu_read_fold;
 
 /* Converts between any two castable types, or fails if a value is too large for fp16. */
 bool cpu_convert(void *out, enum dtype to, const void *in, enum dtype from, size_t count,

@@ -47,6 +47,8 @@ bool view_adapter(struct model *model, struct view_request *request, struct erro
 {
     if (!model->adapter)
         return error_set(error, ERROR_UNSUPPORTED, "holds no PEFT adapter");
+    if (model->options->average)
+        return error_set(error, ERROR_UNSUPPORTED, "an average of adapted models is no adapter");
     vector_each (name, &model->adapter->names)
         if (!add_one(model, *name, request, error))
             return false;

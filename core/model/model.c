@@ -1,9 +1,11 @@
 #include "model/model.h"
 
 #include "base/parallel.h"
+#include "base/text.h"
 #include "container/json.h"
 #include "io/path.h"
 #include "model/adaptation.h"
+#include "model/average.h"
 #include "model/views.h"
 
 #include <string.h>
@@ -23,7 +25,7 @@ static struct catalog *read_catalog(struct model *model, const struct format *fo
                              .base = model->base,
                              .config = model->likely_config,
                              .keeps_evidence = model->options->keeps_evidence,
-                             .wants_state = model_needs_state(model) };
+                             .wants_state = model_needs_state(model) && !model->options->average };
     if (!loader.catalog || !format->load(&loader, folder))
         return NULL;
     if (key && !loader.has_used_key)
@@ -107,7 +109,7 @@ static bool fill_from_base(struct model *model, struct error *error)
                           : transform_fill(model->trained, &base, error);
 }
 
-bool model_complete(struct model *model, struct error *error)
+static bool complete(struct model *model, struct error *error)
 {
     if (!fill_from_base(model, error))
         return error_prefix(error, "%s", model->location.shards->path);
@@ -116,32 +118,108 @@ bool model_complete(struct model *model, struct error *error)
     return model_choose_config(model, error) && model_settle_names(model, error);
 }
 
-bool model_open(struct model *model, const char *source, const struct ckptfs_options *options,
-                struct error *error)
+static bool start(struct model *model, const struct ckptfs_options *options, struct error *error)
 {
     unsigned threads =
         options->threads ? options->threads : (unsigned)min_u64(parallel_processors(), MOST_DEFAULT_THREADS);
-    struct locate_request request = { source,        options->tag,        options->key,
-                                      options->also, options->also_count, options->is_served_lazily };
     *model = (struct model){ .options = options };
     file_set_init(&model->files);
-    if (!engine_start(&model->engine, &cpu_backend, threads, error) ||
-        !locate(&request, &model->location, &model->files, &model->arena, error))
+    return engine_start(&model->engine, &cpu_backend, threads, error);
+}
+
+/* Stops at a run that is served lazily, and leaves `trained` NULL. */
+static bool read_checkpoint(struct model *model, const char *source, const char *tag, struct error *error)
+{
+    const struct ckptfs_options *options = model->options;
+    struct locate_request request = {
+        source, tag, options->key, options->also, options->also_count, options->is_served_lazily
+    };
+    if (!locate(&request, &model->location, &model->files, &model->arena, error))
         return false;
-    if (!model->location.format)
+    return !model->location.format || (model_find_places(model, error) &&
+                                       (read_trained(model, error) || explain_missing_base(model, error)));
+}
+
+static struct catalog *weights_of(const struct model *model)
+{
+    return model->merged ? model->merged : model->trained;
+}
+
+/* Reads all the checkpoints to be averaged, the last of them into `model`. */
+static bool read_averaged(struct model *model, const char *source, struct error *error)
+{
+    const struct ckptfs_options *options = model->options;
+    text_list tags = { 0 };
+    if (options->tag || options->view > CKPTFS_VIEW_MASTER)
+        return error_set(error, ERROR_USAGE,
+                         "--average goes with neither --tag nor a view other than master");
+    if (!average_list_tags(source, options->average, &tags, &model->files, &model->arena, error) ||
+        !(model->earlier = arena_array(&model->arena, tags.count, sizeof *model->earlier, error)))
+        return false;
+    for (size_t i = 0; i < tags.count; i++) {
+        struct model *each = i + 1 < tags.count ? &model->earlier[model->earlier_count++] : model;
+        if ((each != model && !start(each, options, error)) ||
+            !read_checkpoint(each, source, tags.items[i], error))
+            return false;
+        text_append_item(model->averaged_tags, sizeof model->averaged_tags, tags.items[i]);
+        if (!each->trained)
+            return error_set(error, ERROR_UNSUPPORTED, "%s: %s is itself a run", source, tags.items[i]);
+        if (each != model && !complete(each, error))
+            return explain_missing_base(each, error);
+    }
+    return true;
+}
+
+static bool average(struct model *model, struct error *error)
+{
+    struct catalog *mean = weights_of(model),
+                   **earlier = arena_array(&model->arena, model->earlier_count, sizeof *earlier, error);
+    if (!earlier)
+        return false;
+    if (model->adapter && !model->merged)
+        return error_set(
+            error, ERROR_USAGE,
+            "the mean of LoRA's factors is not that of the models, so --average needs --names hub");
+    for (size_t i = 0; i < model->earlier_count; i++)
+        earlier[i] = weights_of(&model->earlier[i]);
+    model->trained->state_lost = "an average has no optimizer state";
+    model->trained->groups.count = model->merged ? 0 : model->trained->groups.count;
+    return (transform_average(mean, earlier, model->earlier_count, model->engine.backend->run, error) ||
+            error_prefix(error, "%s", model->location.shards->path)) &&
+           catalog_note(
+               mean,
+               arena_format(&model->arena, error, "The weights are the mean of %s.", model->averaged_tags),
+               error);
+}
+
+bool model_complete(struct model *model, struct error *error)
+{
+    return complete(model, error) && (!model->options->average || average(model, error));
+}
+
+bool model_open(struct model *model, const char *source, const struct ckptfs_options *options,
+                struct error *error)
+{
+    if (!start(model, options, error) ||
+        !(options->average ? read_averaged(model, source, error)
+                           : read_checkpoint(model, source, options->tag, error)))
+        return false;
+    if (!model->trained)
         return true;
-    if (!model_find_places(model, error))
-        return false;
-    if (!read_trained(model, error) || !model_build_views(model, error))
+    if (!model_build_views(model, error))
         return explain_missing_base(model, error);
     model->readable = model->files.readable;
     model->modified = model->files.newest;
+    for (size_t i = 0; i < model->earlier_count; i++)
+        model->readable &= model->earlier[i].files.readable;
     return true;
 }
 
 void model_close(struct model *model)
 {
     engine_stop(&model->engine);
+    for (size_t i = 0; i < model->earlier_count; i++)
+        model_close(&model->earlier[i]);
     json_free(&model->likely_config);
     json_free(&model->config);
     if (model->adapter)

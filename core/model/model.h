@@ -47,6 +47,10 @@ struct model {
     struct catalog *as_saved; /* `trained` as the files have it, without the base model's weights */
     struct catalog *merged;   /* `trained` with the adapter folded in, if that is what is served */
 
+    struct model *earlier; /* under --average, the checkpoints before this one */
+    size_t earlier_count;
+    char averaged_tags[256];
+
     mode_t readable;
     struct timespec modified;
 };

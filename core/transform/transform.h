@@ -29,6 +29,10 @@ bool transform_hub_names(struct catalog *catalog, cJSON *config, const struct ca
 bool transform_add_prediction_layers(struct catalog *catalog, const cJSON *config, const struct catalog *base,
                                      struct error *error);
 
+/* Makes each floating-point tensor the mean of its values in `earlier` and its own. */
+bool transform_average(struct catalog *catalog, struct catalog *const *earlier, size_t count,
+                       array_reader *read, struct error *error);
+
 struct precision {
     enum { PRECISION_WORKING, PRECISION_MASTER, PRECISION_FIXED } kind;
     enum dtype fixed;

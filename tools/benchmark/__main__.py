@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from .check_measures import measure_checks
 from .commands import Failure
 from .digests import count_parameters
 from .export_measures import measure_export
@@ -22,6 +23,7 @@ from .mount_measures import measure_mount
 from .peer_measures import measure_peer
 from .report import HEADER, Line, progress
 from .rows import ROWS, Row
+from .run_measures import measure_runs
 from .subject import Subject
 
 BUILT_CKPTFS = Path(__file__).parents[2] / "build" / "ckptfs"
@@ -43,10 +45,14 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("rows", nargs="*", default=["*"], metavar="ROW", help="names or globs (default: all)")
     add("--ckptfs", type=absolute, default=BUILT_CKPTFS, help="with idle-fuse and read-timer beside it (build/ckptfs)")
-    add("--inputs", type=absolute, default=default_folder(), help="where inputs are kept, 28 GB in all (%(default)s)")
+    add("--inputs", type=absolute, default=default_folder(), help="where inputs are kept, 34 GB in all (%(default)s)")
     add("--tmpfs", type=absolute, default="/dev/shm", help="where outputs go, 4 GB at most (%(default)s)")
     add("--no-peers", action="store_true", help="run only ckptfs and the ceilings")
-    add("--only", choices=["inputs", "export", "mount"], help="only make the inputs, or take one kind of measure")
+    add(
+        "--only",
+        choices=["inputs", "export", "mount", "runs", "checks"],
+        help="only make the inputs, or take one kind of measure",
+    )
     add("--repeats", type=positive, default=5, help="runs of ckptfs and of each ceiling (%(default)s)")
     add("--peer-repeats", type=positive, default=3, help="runs of each converter (%(default)s)")
     args = parser.parse_args()
@@ -55,8 +61,8 @@ def parse_arguments() -> argparse.Namespace:
         if not fnmatch.filter(names, pattern):
             parser.error(f"no row matches {pattern}; the rows are {', '.join(names)}")
     args.rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, pattern) for pattern in args.rows)]
-    if args.only == "mount":
-        args.rows = [row for row in args.rows if row.mount_dtypes or row.layouts]
+    wanted = {"mount": ("mount_dtypes", "layouts"), "runs": ("times_runs",), "checks": ("times_checks",)}
+    args.rows = [row for row in args.rows if any(getattr(row, field) for field in wanted.get(args.only, ["name"]))]
     if args.only != "inputs":
         for program in args.ckptfs, args.ckptfs.with_name("idle-fuse"), args.ckptfs.with_name("read-timer"):
             if not os.access(program, os.X_OK):
@@ -68,14 +74,19 @@ def measure_row(row: Row, checkpoint: Path, args: argparse.Namespace) -> Iterato
     with tempfile.TemporaryDirectory(prefix="ckptfs-bench-", dir=args.tmpfs) as scratch:
         subject = Subject(row, checkpoint, args.inputs, Path(scratch), args.ckptfs, args.repeats)
         bring_into_cache(checkpoint)
-        peers = [] if args.no_peers else [measure_peer(subject, peer, args.peer_repeats) for peer in row.peers]
-        if args.only != "mount":
+        skips_peers = args.no_peers or args.only in ("runs", "checks")
+        peers = [] if skips_peers else [measure_peer(subject, peer, args.peer_repeats) for peer in row.peers]
+        if args.only in (None, "export"):
             yield from measure_export(subject, peers)
-        if args.only != "export":
+        if args.only in (None, "mount"):
             for dtype in row.mount_dtypes:
                 yield from measure_mount(subject, dtype, peers)
             if row.layouts:
                 yield from measure_layouts(subject)
+        if row.times_checks and args.only in (None, "checks"):
+            yield from measure_checks(subject)
+        if row.times_runs and args.only in (None, "runs"):
+            yield from measure_runs(subject)
 
 
 def main() -> int:

@@ -27,7 +27,7 @@ def bf16_saver() -> Callable[[dict[str, Any], Path, Path], None]:
         if json.loads((checkpoint / "config.json").read_text())["tie_word_embeddings"]:
             weights.pop("lm_head.weight", None)
         cast = {name: weights.pop(name).contiguous().bfloat16() for name in list(weights)}
-        save_file(cast, out / "model.safetensors")
+        save_file(cast, out / "model.safetensors", {"format": "pt"})
 
     return save
 
@@ -37,6 +37,19 @@ def zero_function() -> Work:
 
     save = bf16_saver()
     return lambda checkpoint, out: save(gather(str(checkpoint), lazy_mode=True), checkpoint, out)
+
+
+def zero_average() -> Work:
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as gather
+
+    save = bf16_saver()
+
+    def work(run: Path, out: Path) -> None:
+        checkpoints = sorted(run.iterdir())
+        models = [gather(str(checkpoint)) for checkpoint in checkpoints]
+        save({name: sum(model[name] for model in models) / len(models) for name in models[0]}, checkpoints[-1], out)
+
+    return work
 
 
 def dcp_function() -> Work:
@@ -115,7 +128,16 @@ def verl_merger() -> Work:
 
 PEERS = {
     peer.__name__: peer
-    for peer in (zero_function, dcp_function, torch_load, consolidate, pretrained, peft_merge, verl_merger)
+    for peer in (
+        zero_function,
+        zero_average,
+        dcp_function,
+        torch_load,
+        consolidate,
+        pretrained,
+        peft_merge,
+        verl_merger,
+    )
 }
 
 

@@ -6,6 +6,9 @@ FIRST_READ_SHARE = 0.7  # of the idle server's speed
 SECOND_READ_SHARE = 0.9  # of a plain file's speed
 MOUNT_SHARE = 0.01  # of the converter's time
 LAYOUT_SHARE = 0.7  # of the speed of contiguous tensors
+CHECK_SHARE = 0.7  # of the speed of reading the input
+AVERAGE_SPEEDUP = 10
+LONG_RUN, SINGLE_MOUNTS = 1000, 10  # a run of so many checkpoints may take as long as so many mounts
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class Row:
     options: str = ""  # for ckptfs; {checkpoint} is filled in
     memory_mib: int = 128
     layouts: tuple[Layout, ...] = ()  # to time through a mount, against the first
+    times_runs: bool = False
+    times_checks: bool = False
+    weights_folder: str = ""  # holds just the files that diff reads
 
 
 def own_script(name: str) -> str:
@@ -68,9 +74,16 @@ META_LAYOUTS = (
 )
 
 ROWS = [
-    Row("zero3", "bf16", (ZERO_TO_FP32, ZERO_FUNCTION), mount_dtypes=("bf16",)),
-    Row("fsdp2", "fp32", (MERGE_WEIGHTS, MERGE_FUNCTION), mount_dtypes=("fp32", "bf16")),
-    Row("zero2", "bf16", (ZERO_TO_FP32,)),
+    Row("zero3", "bf16", (ZERO_TO_FP32, ZERO_FUNCTION), mount_dtypes=("bf16",), times_checks=True),
+    Row(
+        "fsdp2",
+        "fp32",
+        (MERGE_WEIGHTS, MERGE_FUNCTION),
+        mount_dtypes=("fp32", "bf16"),
+        times_checks=True,
+        weights_folder="pytorch_model_fsdp_0",
+    ),
+    Row("zero2", "bf16", (ZERO_TO_FP32,), times_runs=True),
     # zero_to_fp32.py fails on these four.
     Row("ds-moe", "bf16"),
     Row("ds-pipeline", "bf16"),

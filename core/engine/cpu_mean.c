@@ -1,0 +1,40 @@
+#include "engine/cpu.h"
+
+#include "engine/cast.h"
+
+/* Elements do not depend on one another, so every vector width gives the same bytes. */
+typedef float lanes __attribute__((vector_size(16), aligned(1), may_alias));
+
+enum { LANES = sizeof(lanes) / sizeof(float) };
+
+/* Division by one changes nothing, so only the last term brings a divisor. */
+static void accumulate(loose_f32 *sums, const loose_f32 *terms, uint64_t count, float divisor)
+{
+    uint64_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        lanes sum = *(lanes *)(sums + i) + *(const lanes *)(terms + i);
+        if (divisor != 1)
+            sum /= divisor;
+        *(lanes *)(sums + i) = sum;
+    }
+    for (; i < count; i++)
+        sums[i] = (sums[i] + terms[i]) / divisor;
+}
+
+HOLDS_BLOCK bool cpu_read_mean(const struct array *array, uint64_t first, uint64_t count, void *out,
+                               struct error *error)
+{
+    CPU_BLOCK(block);
+    size_t terms = array->concat.count;
+    for (uint64_t done = 0, step; done < count; done += step) {
+        void *sums = cpu_advance(out, done * sizeof(float));
+        step = out ? min_u64(count - done, sizeof block / sizeof(float)) : count;
+        for (size_t i = 0; i < terms; i++) {
+            if (!cpu_read(array->concat.parts[i], first + done, step, i && out ? block : sums, error))
+                return false;
+            if (i && out)
+                accumulate(sums, (const loose_f32 *)block, step, i + 1 == terms ? (float)terms : 1);
+        }
+    }
+    return true;
+}

@@ -42,20 +42,32 @@ static const struct folder *open_given(struct model *model, const char *option, 
     return NULL;
 }
 
+static const char *read_name(struct model *model, const char *path, const char *key)
+{
+    struct error ignored; /* whoever needs the file reports what is wrong with it */
+    CLEANUP(json_free) cJSON *settings = path ? json_load(&model->files, path, &ignored) : NULL;
+    const char *name = json_text(settings, key);
+    return name && *name ? arena_string(&model->arena, name, strlen(name), &ignored) : NULL;
+}
+
+static const char *read_adapter_base(struct model *model, const char *path)
+{
+    struct error ignored;
+    if (path && path_is_folder(path))
+        path = path_join(path, "adapter_config.json", &model->arena, &ignored);
+    return read_name(model, path, "base_model_name_or_path");
+}
+
 static const char *find_base_name(struct model *model)
 {
-    static const char *const records[][2] = { { "adapter_config.json", "base_model_name_or_path" },
-                                              { "config.json", "_name_or_path" } };
-    struct error ignored; /* whoever needs the file reports what is wrong with it */
-    for (size_t i = 0; i < COUNT_OF(records); i++)
-        vector_each (place, &model->places) {
-            const char *path = folder_file(place->folder, records[i][0]);
-            CLEANUP(json_free) cJSON *settings = path ? json_load(&model->files, path, &ignored) : NULL;
-            const char *name = json_text(settings, records[i][1]);
-            if (name && *name)
-                return arena_string(&model->arena, name, strlen(name), &ignored);
-        }
-    return NULL;
+    const char *name = read_adapter_base(model, model->options->adapter_config);
+    vector_each (place, &model->places) {
+        name = name ? name : read_adapter_base(model, folder_file(place->folder, "adapter_config.json"));
+        name = name ? name : read_adapter_base(model, folder_subfolder(place->folder, "lora_adapter"));
+    }
+    vector_each (place, &model->places)
+        name = name ? name : read_name(model, folder_file(place->folder, "config.json"), "_name_or_path");
+    return name;
 }
 
 static bool has_config(const struct folder *folder)
@@ -141,7 +153,8 @@ static bool load_likely_config(struct model *model, struct error *error)
     const struct folder *folder;
     if (model->options->config) {
         const char *path = find_given_config(model, &folder, error);
-        return path && (model->likely_config = load_config(model, path, error));
+        return path && ((model->likely_config = load_config(model, path, error)) ||
+                        error_hint(error, "Correct the file, or give --config another."));
     }
     vector_each (place, &model->places)
         if (!model->likely_config && config_path(place))
@@ -288,7 +301,8 @@ static bool search_config(struct config_search *search, struct error *error)
     if (model->options->config) {
         const struct folder *folder;
         const char *path = find_given_config(model, &folder, error);
-        return path && try_config(search, folder, path, error);
+        return path && (try_config(search, folder, path, error) ||
+                        error_hint(error, "Give --config this model's own, or leave it out."));
     }
     if (!try_places(search, error) ||
         (!model->config && native_family_of(catalog, NULL) && !fall_back_on_records(search, error)))

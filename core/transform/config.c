@@ -12,6 +12,11 @@ static const char *const embedding_names[] = { "embed_tokens.weight", "wte.weigh
 static const char *const plain_decoders[] = { "llama",   "mistral", "qwen2",       "qwen3",
                                               "gemma",   "gemma2",  "gemma3_text", "olmo2",
                                               "granite", "smollm3", NULL };
+/* tests/sweep/default_configs.py finds these. The first keep rows that vocab_size does not count. In the
+ * second, the settings describe another stack than the embedding's, or count its layers otherwise. */
+static const char *const padded_embeddings[] = { "mllama_text_model", "moshi", "kyutai_speech_to_text",
+                                                 NULL };
+static const char *const unchecked_types[] = { "csm", "csm_depth_decoder_model", "esmfold2", "dory", NULL };
 
 struct checker {
     cJSON *config; /* the text model's */
@@ -105,19 +110,6 @@ static bool check_layers(const struct checker *checker)
                      "it has %" PRIu64 " layers, but the tensors have %" PRIu64, stated, layers);
 }
 
-/* The rows for special tokens that an architecture keeps out of vocab_size. */
-static int64_t added_rows(const cJSON *config)
-{
-    static const struct {
-        const char *model_type;
-        int64_t rows;
-    } additions[] = { { "mllama_text_model", 8 } };
-    for (size_t i = 0; i < COUNT_OF(additions); i++)
-        if (text_equals(json_text(config, "model_type"), additions[i].model_type))
-            return additions[i].rows;
-    return 0;
-}
-
 static bool correct_vocabulary(const struct checker *checker, cJSON *top)
 {
     struct catalog *catalog = checker->catalog;
@@ -128,8 +120,8 @@ static bool correct_vocabulary(const struct checker *checker, cJSON *top)
         if (text_ends_with((*tensor)->name, "lm_head.weight") &&
             (*tensor)->values->shape.dims[0] != (uint64_t)rows)
             return !catalog->has_guessed_shapes || check_size(checker, *tensor, 0, stated, "vocab_size");
-    rows -= added_rows(checker->config);
-    if (!stated || stated == rows)
+    if (!stated || stated == rows ||
+        text_match_any(json_text(checker->config, "model_type"), padded_embeddings))
         return true;
     if (catalog->has_guessed_shapes)
         return check_size(checker, checker->embedding, 0, stated, "vocab_size");
@@ -153,7 +145,7 @@ bool config_reconcile(cJSON *config, struct catalog *catalog, struct error *erro
                                .catalog = catalog,
                                .error = error };
     find_embedding(&checker);
-    if (!checker.embedding)
+    if (!checker.embedding || text_match_any(json_text(config, "model_type"), unchecked_types))
         return true;
     int64_t width =
         setting(checker.config, "hidden_size", json_get(checker.config, "n_embd") ? "n_embd" : "d_model");

@@ -14,8 +14,8 @@ static const char *const plain_decoders[] = { "llama",   "mistral", "qwen2",    
                                               "granite", "smollm3", NULL };
 /* tests/sweep/default_configs.py finds these. The first keep rows that vocab_size does not count. In the
  * second, the settings describe another stack than the embedding's, or count its layers otherwise. */
-static const char *const padded_embeddings[] = { "mllama_text_model", "moshi", "kyutai_speech_to_text",
-                                                 NULL };
+static const char *const padded_embeddings[] = { "mllama_text_model", "molmo2_text", "moshi",
+                                                 "kyutai_speech_to_text", NULL };
 static const char *const unchecked_types[] = { "csm", "csm_depth_decoder_model", "esmfold2", "dory", NULL };
 
 struct checker {

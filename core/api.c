@@ -5,27 +5,16 @@
 #include "container/json.h"
 #include "export/export.h"
 #include "handle.h"
+#include "io/pace.h"
 #include "io/path.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-struct ckptfs_reader {
-    const struct node *file;
-    struct read_ahead ahead;
-};
-
-static const struct node *inner(const struct ckptfs_node *node)
-{
-    return (const struct node *)node;
-}
-
-static const struct ckptfs_node *outer(const struct node *node)
-{
-    return (const struct ckptfs_node *)node;
-}
+/* Between two tries of a checkpoint that is still being written. */
+static const double least_pause_seconds = 0.1;
 
 bool handle_publish(const struct error *error, struct ckptfs_error *published)
 {
@@ -52,7 +41,7 @@ bool handle_publish(const struct error *error, struct ckptfs_error *published)
     return false;
 }
 
-static void *allocate(size_t size, struct ckptfs_error *error)
+void *handle_allocate(size_t size, struct ckptfs_error *error)
 {
     void *memory = calloc(1, size);
     if (!memory)
@@ -75,20 +64,58 @@ void ckptfs_make_printable(char *text)
     text_make_printable(text);
 }
 
+static bool open_once(struct ckptfs *checkpoint, const char *source, struct error *error)
+{
+    return model_open(&checkpoint->model, source, &checkpoint->options, error) &&
+           (checkpoint->model.root || run_view_open(&checkpoint->run, &checkpoint->model, error));
+}
+
+/* The weights may open before their trainer has written the tokenizer or the optimizer beside them. */
+static bool is_finished(const struct ckptfs *checkpoint)
+{
+    if (checkpoint->run.path)
+        return checkpoint->run.listing.slots.count > 0;
+    const struct location *location = &checkpoint->model.location;
+    if (location->is_file || !location->trail.count)
+        return true;
+    const char *path = location->trail.items[0]->path;
+    struct folder_entry entry = { path_name(path), path, true };
+    struct run_checkpoint own = { .entry = &entry, .step = NO_STEP };
+    if (!text_match(entry.name, "checkpoint-#", NULL))
+        return true;
+    run_inspect(&own, NO_STEP);
+    return own.state != RUN_UNFINISHED;
+}
+
+static void pause_after_try(double started_at, double deadline)
+{
+    double now = pace_now(), next = pace_next(started_at);
+    double seconds = fmin(fmax(next - now, least_pause_seconds), fmax(deadline - now, 0));
+    nanosleep(&(struct timespec){ (time_t)seconds, (long)(fmod(seconds, 1) * 1e9) }, NULL);
+}
+
 struct ckptfs *ckptfs_open(const char *source, const struct ckptfs_options *options,
                            struct ckptfs_error *error)
 {
-    struct error failure = { 0 };
-    struct ckptfs *checkpoint = allocate(sizeof *checkpoint, error);
-    if (!checkpoint)
-        return NULL;
-    checkpoint->options = *options;
-    if (model_open(&checkpoint->model, source, &checkpoint->options, &failure) &&
-        (checkpoint->model.root || run_view_open(&checkpoint->run, &checkpoint->model, &failure)))
-        return checkpoint;
-    handle_publish(&failure, error);
-    ckptfs_close(checkpoint);
-    return NULL;
+    for (double deadline = pace_now() + options->wait_seconds;;) {
+        struct error failure = { 0 };
+        struct ckptfs *checkpoint = handle_allocate(sizeof *checkpoint, error);
+        if (!checkpoint)
+            return NULL;
+        checkpoint->options = *options;
+        double started_at = pace_now();
+        bool is_last_try = started_at >= deadline, is_open = open_once(checkpoint, source, &failure);
+        if (is_open && (is_last_try || is_finished(checkpoint)))
+            return checkpoint;
+        if (is_open || (options->wait_seconds > 0 && checkpoint->model.location.has_found_nothing))
+            failure.kind = ERROR_INCOMPLETE;
+        ckptfs_close(checkpoint);
+        if (is_last_try || failure.kind != ERROR_INCOMPLETE) {
+            handle_publish(&failure, error);
+            return NULL;
+        }
+        pause_after_try(started_at, deadline);
+    }
 }
 
 void ckptfs_close(struct ckptfs *checkpoint)
@@ -108,7 +135,7 @@ char *handle_publish_json(const cJSON *json, struct error *error, struct ckptfs_
         handle_publish(error, published);
         return NULL;
     }
-    char *copy = allocate(strlen(text) + 1, published);
+    char *copy = handle_allocate(strlen(text) + 1, published);
     return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
 }
 
@@ -116,6 +143,10 @@ char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struc
 {
     struct error error = { 0 };
     CLEANUP(json_free) cJSON *info = model_describe(&checkpoint->model, lists_tensors, &error);
+    const struct folder *run = checkpoint->model.location.run;
+    if (info && run && checkpoint->options.lists_checkpoints &&
+        !run_describe(info, run, &checkpoint->options, &error))
+        json_free(&info);
     return handle_publish_json(info, &error, published);
 }
 
@@ -126,102 +157,17 @@ unsigned ckptfs_threads(const struct ckptfs *checkpoint)
 
 bool ckptfs_reads_below(const struct ckptfs *checkpoint, const char *folder)
 {
-    const struct folder *run = checkpoint->run.run ? checkpoint->model.location.run : NULL;
     for (const struct file *file = checkpoint->model.files.files; file; file = file->next)
         if (path_is_within(file->path, folder))
             return true;
-    return run && path_is_within(run->path, folder);
-}
-
-const struct ckptfs_node *ckptfs_root(const struct ckptfs *checkpoint)
-{
-    return outer(checkpoint->model.root);
-}
-
-const struct ckptfs_node *ckptfs_enter(struct ckptfs *checkpoint, const struct ckptfs_node *folder,
-                                       struct ckptfs_error *error)
-{
-    struct error failure = { 0 };
-    const struct node *entered = run_view_enter(&checkpoint->run, inner(folder), &failure);
-    if (!entered)
-        handle_publish(&failure, error);
-    return outer(entered);
-}
-
-const struct ckptfs_node *ckptfs_lookup(const struct ckptfs_node *folder, const char *name)
-{
-    return outer(node_find(inner(folder), name));
-}
-
-const struct ckptfs_node *ckptfs_entry(const struct ckptfs_node *folder, size_t index)
-{
-    /* A hidden entry is added last, so leaving it out moves no other. */
-    const struct node *child =
-        index < inner(folder)->children.count ? inner(folder)->children.items[index] : NULL;
-    return child && !child->is_hidden ? outer(child) : NULL;
-}
-
-const char *ckptfs_name(const struct ckptfs_node *node)
-{
-    return inner(node)->name;
-}
-
-const char *ckptfs_link_target(const struct ckptfs_node *link)
-{
-    return inner(link)->target;
-}
-
-void ckptfs_stat(const struct ckptfs_node *node, struct stat *status)
-{
-    enum { PREFERRED_READ_BYTES = 1 << 20 };
-    const struct node *entry = inner(node);
-    const struct model *model = entry->owner;
-    const mode_t modes[] = { [NODE_FOLDER] = S_IFDIR | model->readable | model->readable >> 2,
-                             [NODE_FILE] = S_IFREG | model->readable,
-                             [NODE_LINK] = S_IFLNK | 0777 };
-    uint64_t size = entry->target ? strlen(entry->target) : entry->size;
-    *status = (struct stat){ .st_ino = entry->number,
-                             .st_mode = modes[entry->kind],
-                             .st_nlink = 1,
-                             .st_uid = geteuid(),
-                             .st_gid = getegid(),
-                             .st_size = (off_t)size,
-                             .st_blksize = PREFERRED_READ_BYTES,
-                             .st_blocks = (blkcnt_t)divide_up(size, 512),
-                             .st_atim = model->modified,
-                             .st_mtim = model->modified,
-                             .st_ctim = model->modified };
-}
-
-struct ckptfs_reader *ckptfs_reader_open(const struct ckptfs_node *file, struct ckptfs_error *error)
-{
-    struct ckptfs_reader *reader = allocate(sizeof *reader, error);
-    if (reader)
-        reader->file = inner(file);
-    return reader;
-}
-
-void ckptfs_reader_close(struct ckptfs_reader *reader)
-{
-    free(reader);
-}
-
-bool ckptfs_read(struct ckptfs_reader *reader, uint64_t offset, size_t *size, void *out,
-                 struct ckptfs_error *error)
-{
-    struct error failure = { 0 };
-    const struct node *file = reader->file;
-    const struct model *model = file->owner;
-    *size = offset < file->size ? min_u64(*size, file->size - offset) : 0;
-    return engine_read(&model->engine, file, offset, *size, out, &reader->ahead, &failure) ||
-           handle_publish(&failure, error);
+    return checkpoint->run.path && path_is_within(checkpoint->run.path, folder);
 }
 
 bool ckptfs_export(struct ckptfs *checkpoint, const char *folder, struct ckptfs_error *error)
 {
     struct error failure = { 0 };
     const struct model *model = &checkpoint->model;
-    if (checkpoint->run.run)
+    if (checkpoint->run.path)
         return error_set(&failure, ERROR_USAGE, "a run that is served lazily cannot be exported") ||
                handle_publish(&failure, error);
     /* A lone file's folder is just where the user keeps it. */

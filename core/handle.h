@@ -10,6 +10,8 @@ struct ckptfs {
     _Atomic bool is_interrupted;
 };
 
+/* Zeroed memory for the caller to free. */
+void *handle_allocate(size_t size, struct ckptfs_error *error);
 /* Returns false. */
 bool handle_publish(const struct error *error, struct ckptfs_error *published);
 /* Text for the caller to free. If `json` is NULL, publishes `error` instead. */

@@ -1,14 +1,18 @@
 #include "operations.h"
 
+#include "listing.h"
+
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/sysmacros.h>
 
 enum { READ_AHEAD_KIB = 4096, MAX_BACKGROUND_REQUESTS = 64 };
 
-/* Nothing in the tree ever changes. */
+/* Only the entries of a run's root ever change, and the kernel must ask for those each time. */
 static const double cache_seconds = 86400;
 
 static struct mount *mount_of(fuse_req_t request)
@@ -34,15 +38,47 @@ static void reply_failure(fuse_req_t request, const struct ckptfs_error *error)
     fuse_reply_err(request, EIO);
 }
 
+/* At ESTALE, the kernel looks the path up afresh, and so finds a checkpoint's new save or its absence. */
+static void reply_refusal(fuse_req_t request, const struct ckptfs_node *node,
+                          const struct ckptfs_error *error)
+{
+    if (ckptfs_is_gone(node))
+        fuse_reply_err(request, ESTALE);
+    else
+        reply_failure(request, error);
+}
+
 /* Replies by itself if it fails. */
 static const struct ckptfs_node *enter(fuse_req_t request, fuse_ino_t inode)
 {
     struct ckptfs_error error;
-    const struct ckptfs_node *folder =
-        ckptfs_enter(mount_of(request)->checkpoint, node_of(request, inode), &error);
-    if (!folder)
-        reply_failure(request, &error);
-    return folder;
+    const struct ckptfs_node *folder = node_of(request, inode);
+    if (ckptfs_enter(folder, &error))
+        return folder;
+    reply_refusal(request, folder, &error);
+    return NULL;
+}
+
+/* The kernel names the calling thread, but a loader's threads share one load. Only a run needs to know. */
+static pid_t calling_process(fuse_req_t request)
+{
+    static const char label[] = "Tgid:";
+    pid_t caller = fuse_req_ctx(request)->pid;
+    char path[32], line[128];
+    snprintf(path, sizeof path, "/proc/%d/status", caller);
+    FILE *status = ckptfs_is_run(node_of(request, FUSE_ROOT_ID)) ? fopen(path, "re") : NULL;
+    if (!status)
+        return caller;
+    while (fgets(line, sizeof line, status))
+        if (strncmp(line, label, strlen(label)) == 0)
+            caller = (pid_t)strtol(line + strlen(label), NULL, 10);
+    fclose(status);
+    return caller;
+}
+
+static double attribute_seconds(const struct stat *status)
+{
+    return S_ISLNK(status->st_mode) ? 0 : cache_seconds;
 }
 
 static void on_init(void *mount, struct fuse_conn_info *connection)
@@ -57,15 +93,23 @@ static void on_init(void *mount, struct fuse_conn_info *connection)
 
 static void on_lookup(fuse_req_t request, fuse_ino_t parent, const char *name)
 {
-    const struct ckptfs_node *folder = enter(request, parent),
-                             *node = folder ? ckptfs_lookup(folder, name) : NULL;
+    const struct ckptfs_node *folder = enter(request, parent);
+    if (!folder)
+        return;
+    const struct ckptfs_node *node = ckptfs_lookup(folder, name);
     struct fuse_entry_param entry = { .ino = (uintptr_t)node,
-                                      .attr_timeout = cache_seconds,
-                                      .entry_timeout = cache_seconds };
+                                      .entry_timeout = ckptfs_is_run(folder) ? 0 : cache_seconds };
     if (node)
         ckptfs_stat(node, &entry.attr);
-    if (folder)
-        fuse_reply_entry(request, &entry);
+    entry.attr_timeout = attribute_seconds(&entry.attr);
+    if (fuse_reply_entry(request, &entry) != 0 && node)
+        ckptfs_forget(node, 1);
+}
+
+static void on_forget(fuse_req_t request, fuse_ino_t inode, uint64_t lookups)
+{
+    ckptfs_forget(node_of(request, inode), lookups);
+    fuse_reply_none(request);
 }
 
 static void on_getattr(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info *file)
@@ -73,36 +117,50 @@ static void on_getattr(fuse_req_t request, fuse_ino_t inode, struct fuse_file_in
     struct stat status;
     (void)file;
     ckptfs_stat(node_of(request, inode), &status);
-    fuse_reply_attr(request, &status, cache_seconds);
+    fuse_reply_attr(request, &status, attribute_seconds(&status));
 }
 
 static void on_readlink(fuse_req_t request, fuse_ino_t inode)
 {
-    fuse_reply_readlink(request, ckptfs_link_target(node_of(request, inode)));
+    char target[NAME_MAX + 1];
+    if (ckptfs_read_link(node_of(request, inode), calling_process(request), target, sizeof target))
+        fuse_reply_readlink(request, target);
+    else
+        fuse_reply_err(request, ENOENT);
+}
+
+static void on_opendir(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info *file)
+{
+    struct listing *listing = calloc(1, sizeof *listing);
+    (void)inode;
+    file->fh = (uintptr_t)listing;
+    if (!listing)
+        fuse_reply_err(request, ENOMEM);
+    else if (fuse_reply_open(request, file) != 0)
+        listing_free(listing);
 }
 
 static void on_readdir(fuse_req_t request, fuse_ino_t inode, size_t size, off_t offset,
                        struct fuse_file_info *file)
 {
-    static const char *const dots[] = { ".", ".." };
-    const struct ckptfs_node *folder = enter(request, inode), *node;
-    char listing[4096];
-    size_t used = 0, room = size < sizeof listing ? size : sizeof listing;
-    (void)file;
-    if (!folder)
-        return;
-    for (size_t index = (size_t)offset; (node = index < 2 ? folder : ckptfs_entry(folder, index - 2));
-         index++) {
-        struct stat status;
-        ckptfs_stat(node, &status);
-        size_t needed =
-            fuse_add_direntry(request, listing + used, room - used,
-                              index < 2 ? dots[index] : ckptfs_name(node), &status, (off_t)index + 1);
-        if (needed > room - used)
-            break;
-        used += needed;
+    struct listing *listing = pointer_from(file->fh);
+    if (!offset || !listing->size) {
+        const struct ckptfs_node *folder = enter(request, inode);
+        if (!folder)
+            return;
+        if (!listing_fill(listing, request, folder)) {
+            fuse_reply_err(request, ENOMEM);
+            return;
+        }
     }
-    fuse_reply_buf(request, listing, used);
+    listing_reply(listing, request, (size_t)offset, size);
+}
+
+static void on_releasedir(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info *file)
+{
+    (void)inode;
+    listing_free(pointer_from(file->fh));
+    fuse_reply_err(request, 0);
 }
 
 /* The kernel caps read-ahead at 128 KiB, and resets it when the session starts. Only root may raise it. */
@@ -121,9 +179,10 @@ static void on_open(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info 
 {
     struct mount *mount = mount_of(request);
     struct ckptfs_error error;
-    struct ckptfs_reader *reader = ckptfs_reader_open(node_of(request, inode), &error);
+    const struct ckptfs_node *node = node_of(request, inode);
+    struct ckptfs_reader *reader = ckptfs_reader_open_for(node, calling_process(request), &error);
     if (!reader) {
-        reply_failure(request, &error);
+        reply_refusal(request, node, &error);
         return;
     }
     if (!atomic_flag_test_and_set(&mount->has_opened))
@@ -168,9 +227,12 @@ static void on_read(fuse_req_t request, fuse_ino_t inode, size_t size, off_t off
 const struct fuse_lowlevel_ops mount_operations = {
     .init = on_init,
     .lookup = on_lookup,
+    .forget = on_forget,
     .getattr = on_getattr,
     .readlink = on_readlink,
+    .opendir = on_opendir,
     .readdir = on_readdir,
+    .releasedir = on_releasedir,
     .open = on_open,
     .read = on_read,
     .release = on_release,

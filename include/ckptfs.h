@@ -7,6 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/stat.h>
+#include <sys/types.h>
 
 /* Also the command's exit statuses. */
 enum ckptfs_status {
@@ -58,6 +59,7 @@ struct ckptfs_options {
     void (*on_progress)(void *context, uint64_t done_bytes, uint64_t total_bytes); /* from any thread */
     void *progress_context;
     bool hides_param_groups;
+    bool lists_checkpoints; /* of a run, in ckptfs_describe, which then opens each */
     bool keeps_evidence;    /* of the replicas and other repeats that ckptfs_verify compares */
     bool hides_other_views; /* leaves .ckptfs/ with only info.json, and saves reading what they need */
     bool is_served_lazily;  /* as by a mount: a run shows all its checkpoints, and fp16 overflow is sought at
@@ -65,7 +67,7 @@ struct ckptfs_options {
 };
 
 struct ckptfs;
-struct ckptfs_node; /* a file, folder or link, valid until ckptfs_close */
+struct ckptfs_node; /* a file, folder or link, valid until ckptfs_forget or ckptfs_close */
 struct ckptfs_reader;
 
 const char *ckptfs_version(void);
@@ -74,7 +76,8 @@ const char *ckptfs_kernels(void);
 /* Replaces control characters and broken UTF-8, so that text from a checkpoint can go to a terminal. */
 void ckptfs_make_printable(char *text);
 
-/* Reads the metadata, and refuses a checkpoint that is incomplete or does not determine its weights. */
+/* Reads the metadata, and refuses a checkpoint that is incomplete or does not determine its weights. With
+ * `wait_seconds`, it tries again while the checkpoint is absent or still being written. */
 struct ckptfs *ckptfs_open(const char *source, const struct ckptfs_options *options,
                            struct ckptfs_error *error);
 void ckptfs_close(struct ckptfs *checkpoint);
@@ -86,18 +89,30 @@ unsigned ckptfs_threads(const struct ckptfs *checkpoint);
 bool ckptfs_reads_below(const struct ckptfs *checkpoint, const char *folder);
 
 const struct ckptfs_node *ckptfs_root(const struct ckptfs *checkpoint);
-/* Gives the node to look into: for a run's checkpoint, the first call opens it. */
-const struct ckptfs_node *ckptfs_enter(struct ckptfs *checkpoint, const struct ckptfs_node *folder,
-                                       struct ckptfs_error *error);
-/* These take an entered folder, and return NULL if it has no such entry. */
+/* Whether it is the root of a lazily served run: the one folder whose entries change. */
+bool ckptfs_is_run(const struct ckptfs_node *folder);
+/* Readies a folder to be looked into: polls a run, or opens one of its checkpoints for the first time. */
+bool ckptfs_enter(const struct ckptfs_node *folder, struct ckptfs_error *error);
+/* Takes an entered folder, and returns NULL if it has no such entry. A node stands for the same bytes for as
+ * long as it is valid. */
 const struct ckptfs_node *ckptfs_lookup(const struct ckptfs_node *folder, const char *name);
-const struct ckptfs_node *ckptfs_entry(const struct ckptfs_node *folder, size_t index);
+/* Undoes that many lookups of a node, so that a checkpoint that has left its run can be freed. */
+void ckptfs_forget(const struct ckptfs_node *node, uint64_t lookups);
+/* Whether its checkpoint has left the run or was saved again. Its open readers go on, but no more open. */
+bool ckptfs_is_gone(const struct ckptfs_node *node);
 
-const char *ckptfs_name(const struct ckptfs_node *node);
-const char *ckptfs_link_target(const struct ckptfs_node *link);
+/* Visits each entry of an entered folder. `visit` must not call this interface. */
+typedef void ckptfs_visitor(void *context, const char *name, const struct stat *status);
+void ckptfs_list(const struct ckptfs_node *folder, ckptfs_visitor *visit, void *context);
+
+/* A run's link holds still for a process that is reading through it. False if it no longer leads anywhere. */
+bool ckptfs_read_link(const struct ckptfs_node *link, pid_t process, char *target, size_t size);
 void ckptfs_stat(const struct ckptfs_node *node, struct stat *status);
 
 struct ckptfs_reader *ckptfs_reader_open(const struct ckptfs_node *file, struct ckptfs_error *error);
+/* The same, on behalf of another process. */
+struct ckptfs_reader *ckptfs_reader_open_for(const struct ckptfs_node *file, pid_t process,
+                                             struct ckptfs_error *error);
 void ckptfs_reader_close(struct ckptfs_reader *reader);
 /* Gives every byte of the range that lies inside the file, and leaves their number in `*size`; or fails. */
 bool ckptfs_read(struct ckptfs_reader *reader, uint64_t offset, size_t *size, void *out,

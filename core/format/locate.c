@@ -1,10 +1,13 @@
 #include "format/locate.h"
 
 #include "base/text.h"
+#include "format/run.h"
 #include "io/path.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { MAX_LEVELS = 6, MAX_WORD_BYTES = 4096 };
 
@@ -53,22 +56,22 @@ static size_t count_checkpoints(const struct folder *folder)
     return count;
 }
 
-static bool is_run(const struct folder *folder)
-{
-    return count_checkpoints(folder) || folder_file(folder, "latest_checkpointed_iteration.txt");
-}
-
 /* Leaves `*child` NULL if the folder has no DeepSpeed tags. Tags are any text, so they go by their steps. */
 static bool find_newest_tag(struct walker *walker, const struct folder *folder, const struct folder **child,
                             char *names, size_t size)
 {
     int64_t newest = NO_STEP, step;
+    bool numbered_may_be_tags = true; /* until one is not: a run may have thousands to look into */
     vector_each (entry, &folder->entries) {
         struct error ignored; /* a folder that we may not read is no tag of ours */
-        const struct folder *tag =
-            entry->is_folder ? folder_open(entry->path, walker->arena, &ignored) : NULL;
-        if (!tag || !deepspeed_format.probe(tag))
+        bool is_numbered = run_names_checkpoint(entry);
+        if (!entry->is_folder || (is_numbered && !numbered_may_be_tags))
             continue;
+        const struct folder *tag = folder_open(entry->path, walker->arena, &ignored);
+        if (!tag || !deepspeed_format.probe(tag)) {
+            numbered_may_be_tags &= !is_numbered || *child;
+            continue;
+        }
         if (!deepspeed_read_step(walker->files, tag, &step, walker->error))
             return false;
         text_append_item(names, size, entry->name);
@@ -96,11 +99,11 @@ static bool find_deepspeed_tag(struct walker *walker, const struct folder *folde
         stale_word = word && *word ? word : stale_word;
     }
     char names[256] = "";
-    if (!stale && folder_file(folder, "latest_checkpointed_iteration.txt"))
+    if (!stale && folder_file(folder, RUN_TRACKER))
         return true;
     if (!find_newest_tag(walker, folder, child, names, sizeof names))
         return false;
-    if (!stale || (!*child && (format_probe(folder) || is_run(folder))))
+    if (!stale || (!*child && (format_probe(folder) || run_probe(folder))))
         return true;
     error_set(walker->error, ERROR_INCOMPLETE, "%s: names the tag %s, which is not there", stale, stale_word);
     return *names && error_hint(walker->error, "Pick one with --tag: %s", names);
@@ -117,8 +120,7 @@ static bool find_tagged(struct walker *walker, const struct folder *folder, cons
     else if (text_equals(tag, "latest"))
         return true;
     else if (text_equals(tag, "best"))
-        return (*child = open_child(walker, folder,
-                                    run_best(folder, walker->files, walker->arena, walker->error))) != NULL;
+        return (*child = open_child(walker, folder, run_best(folder, walker->arena, walker->error))) != NULL;
     vector_each (entry, &folder->entries) {
         if (!name && text_match(tag, "#", &wanted) && run_checkpoint_step(entry, &step) && step == wanted)
             name = entry->name;
@@ -127,6 +129,7 @@ static bool find_tagged(struct walker *walker, const struct folder *folder, cons
     }
     if (name)
         return (*child = open_child(walker, folder, name)) != NULL;
+    walker->location->has_found_nothing = true;
     error_set(walker->error, ERROR_UNSUPPORTED, "%s: has no tag or checkpoint named %s", folder->path, tag);
     return error_hint(walker->error, *names ? "Its folders are: %s" : "Leave --tag out.%s", names);
 }
@@ -170,6 +173,7 @@ static bool nothing_found(struct walker *walker, const struct folder *folder)
     vector_each (entry, &folder->entries)
         text_append_item(found, sizeof found, entry->name);
     format_describe_all(wanted, sizeof wanted);
+    walker->location->has_found_nothing = true;
     /* Trainer writes its state last, so a folder of that name without it may still be filling. */
     bool may_be_unfinished = walker->location->trail.count > 1 || walker->location->run ||
                              (text_match(path_name(folder->path), "checkpoint-#", NULL) &&
@@ -180,11 +184,27 @@ static bool nothing_found(struct walker *walker, const struct folder *folder)
     return error_hint(walker->error, "Looked here and in tag folders for: %s.", wanted);
 }
 
+/* `is_shown` is false where the user asked for one checkpoint, so that the run is beside the point. */
+static bool enter_run(struct walker *walker, const struct folder *run, bool is_shown,
+                      const struct folder **child)
+{
+    if (is_shown)
+        walker->location->run = run;
+    if (is_shown && walker->stops_at_run)
+        return true;
+    *child = open_child(walker, run, run_latest(run, walker->files, walker->arena, walker->error));
+    return *child != NULL;
+}
+
 /* Gives the next folder down, or leaves `*child` NULL where this one holds the weights. */
 static bool step_down(struct walker *walker, const struct folder *folder, const struct folder **child)
 {
     const struct format *format = format_probe(folder);
     bool had_tag = walker->tag != NULL;
+    if (text_equals(walker->tag, "all") && !folder_subfolder(folder, "all") && folder == folder->whole) {
+        walker->tag = NULL;
+        return enter_run(walker, folder, true, child);
+    }
     if (walker->tag &&
         !(format && !format->is_gathered && text_equals(walker->tag, path_name(folder->path))) &&
         !find_tagged(walker, folder, child))
@@ -194,22 +214,18 @@ static bool step_down(struct walker *walker, const struct folder *folder, const 
         return true;
     if (!find_shard_folder(walker, folder, child) || (!*child && !find_deepspeed_tag(walker, folder, child)))
         return false;
-    if (!*child && is_run(folder)) {
+    if (!*child && run_probe(folder)) {
         /* Megatron's folder has the shape of a run too, but it is also how one checkpoint is handed around.
          */
-        walker->location->run = had_tag || (folder_file(folder, "latest_checkpointed_iteration.txt") &&
-                                            count_checkpoints(folder) < 2)
-                                    ? NULL
-                                    : folder;
-        if (walker->location->run && walker->stops_at_run)
-            return true;
-        return (*child = open_child(walker, folder,
-                                    run_latest(folder, walker->files, walker->arena, walker->error))) != NULL;
+        bool is_lone = folder_file(folder, RUN_TRACKER) && count_checkpoints(folder) < 2;
+        return enter_run(walker, folder, !had_tag && !is_lone, child);
     }
     if (!*child && !format && folder_subfolder(folder, "sharded"))
         return (*child = open_child(walker, folder, "sharded")) != NULL;
     if (!*child && !format && has_only_bridged_weights(walker, folder))
         return (*child = open_child(walker, folder, "huggingface")) != NULL;
+    if (!*child && !format && walker->location->trail.count == 1 && run_probe_logs(folder))
+        return enter_run(walker, folder, true, child);
     return *child || format || nothing_found(walker, folder);
 }
 
@@ -240,8 +256,10 @@ static bool join_other_disk(struct walker *walker, struct folder *shards, const 
 static const struct folder *open_source(struct walker *walker, const char *source)
 {
     const char *path = source, *name = NULL;
-    if (!path_resolve(source, walker->arena, walker->error))
+    if (!path_resolve(source, walker->arena, walker->error)) {
+        walker->location->has_found_nothing = access(source, F_OK) != 0 && errno == ENOENT;
         return NULL;
+    }
     if (!path_is_folder(source)) {
         /* A file keeps the name that it was given: in the Hugging Face cache, its target has none. */
         name = path_name(source);
@@ -276,7 +294,7 @@ bool locate(const struct locate_request *request, struct location *location, str
             break;
         if (level == MAX_LEVELS)
             return error_set(error, ERROR_CORRUPT, "%s: its folders lead in a circle", request->source);
-        if (is_run(folder) && !deepspeed_format.probe(child))
+        if ((folder == location->run || run_probe(folder)) && !deepspeed_format.probe(child))
             location->trail.count = 0;
         folder = child;
     }

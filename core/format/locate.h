@@ -16,6 +16,7 @@ struct location {
     VECTOR(const struct folder *) trail; /* from the checkpoint's own folder down to the shards */
     const struct folder *run; /* set if the source was a run, and its latest checkpoint was taken */
     bool is_file, has_used_key;
+    bool has_found_nothing; /* why it failed: the source is absent, or holds nothing known */
 };
 
 bool locate(const struct locate_request *request, struct location *location, struct file_set *files,
@@ -27,8 +28,7 @@ bool run_checkpoint_step(const struct folder_entry *entry, uint64_t *step);
  */
 const char *run_latest(const struct folder *run, struct file_set *files, struct arena *arena,
                        struct error *error);
-const char *run_best(const struct folder *run, struct file_set *files, struct arena *arena,
-                     struct error *error);
+const char *run_best(const struct folder *run, struct arena *arena, struct error *error);
 
 /* The one word in a file such as `latest`, less what editors and shells put around it. */
 const char *locate_read_word(const char *path, struct file_set *files, struct arena *arena,

@@ -5,13 +5,10 @@
 #include "io/path.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
-
-/* O_NONBLOCK keeps a FIFO in a checkpoint from hanging the open. */
-enum { OPEN_FLAGS = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY };
+#include <xxhash.h>
 
 void descriptor_close(const int *descriptor)
 {
@@ -37,6 +34,38 @@ void file_set_destroy(struct file_set *set)
         descriptor_close(&file->descriptor);
     zstd_pool_destroy(set->decoders);
     arena_destroy(&set->arena);
+}
+
+uint64_t file_stamp(const struct stat *status)
+{
+    const int64_t facts[] = { (int64_t)status->st_ino, status->st_size,        status->st_mtim.tv_sec,
+                              status->st_mtim.tv_nsec, status->st_ctim.tv_sec, status->st_ctim.tv_nsec };
+    return XXH3_64bits(facts, sizeof facts);
+}
+
+static const struct file *first_file(struct file_set *set)
+{
+    pthread_mutex_lock(&set->lock);
+    const struct file *first = set->files;
+    pthread_mutex_unlock(&set->lock);
+    return first;
+}
+
+uint64_t file_set_stamp(struct file_set *set)
+{
+    uint64_t sum = 0; /* since threads open them in no fixed order */
+    for (const struct file *file = first_file(set); file; file = file->next)
+        sum += XXH3_64bits_withSeed(file->path, strlen(file->path), file_stamp(&file->identity));
+    return sum;
+}
+
+bool file_set_is_current(struct file_set *set)
+{
+    struct stat status;
+    for (const struct file *file = first_file(set); file; file = file->next)
+        if (stat(file->path, &status) != 0 || file_stamp(&status) != file_stamp(&file->identity))
+            return false;
+    return true;
 }
 
 /* The kernel gives the lowest free number, so a high one shows that the process is running out. */
@@ -68,7 +97,7 @@ static struct file *adopt(struct file_set *set, const char *path, int *descripto
 
 struct file *file_open(struct file_set *set, const char *path, struct error *error)
 {
-    CLEANUP(descriptor_close) int descriptor = open(path, OPEN_FLAGS);
+    CLEANUP(descriptor_close) int descriptor = open(path, FILE_OPEN_FLAGS);
     struct stat status;
     if (descriptor < 0 || fstat(descriptor, &status) != 0) {
         bool is_absent = errno == ENOENT;
@@ -105,7 +134,7 @@ bool file_read(const struct file *file, uint64_t offset, size_t size, void *out,
     if (offset > file->size || size > file->size - offset)
         return error_set(error, ERROR_INCOMPLETE, "%s: is cut short at %" PRIu64 " bytes", file->path,
                          file->size);
-    CLEANUP(descriptor_close) int reopened = file->descriptor < 0 ? open(file->path, OPEN_FLAGS) : -1;
+    CLEANUP(descriptor_close) int reopened = file->descriptor < 0 ? open(file->path, FILE_OPEN_FLAGS) : -1;
     int descriptor = file->descriptor < 0 ? reopened : file->descriptor;
     if (descriptor < 0)
         return error_errno(error, "%s", file->path);

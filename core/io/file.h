@@ -3,8 +3,12 @@
 
 #include "base/map.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/stat.h>
+
+/* O_NONBLOCK keeps a FIFO in a checkpoint from hanging the open. */
+enum { FILE_OPEN_FLAGS = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY };
 
 struct file {
     const char *path;
@@ -28,6 +32,12 @@ struct file_set {
 
 void file_set_init(struct file_set *set);
 void file_set_destroy(struct file_set *set);
+
+/* Numbers that change when a file, or any file of a set, is written or replaced. */
+uint64_t file_stamp(const struct stat *status);
+uint64_t file_set_stamp(struct file_set *set);
+/* Whether each path still leads to the file that was opened, unchanged. */
+bool file_set_is_current(struct file_set *set);
 
 /* A path that does not exist is ERROR_INCOMPLETE. The same path gives the same file. */
 struct file *file_open(struct file_set *set, const char *path, struct error *error);

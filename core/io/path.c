@@ -58,8 +58,7 @@ bool path_is_safe_to_serve(const char *path)
            text_match_any(target, hash_stores);
 }
 
-/* As read bits, who besides us has the permission whose bit for others is `bit`. */
-static mode_t granted(const struct stat *status, mode_t bit)
+mode_t path_granted(const struct stat *status, mode_t bit)
 {
     bool others = status->st_mode & bit, group = status->st_mode & bit << 3;
     bool our_group = status->st_gid == getegid() ? group : others;
@@ -71,11 +70,11 @@ mode_t path_readable_by(const char *path, const struct stat *own)
     char real[PATH_MAX];
     if (!realpath(path, real))
         return S_IRUSR;
-    mode_t readable = granted(own, S_IROTH);
+    mode_t readable = path_granted(own, S_IROTH);
     struct stat status;
     for (char *slash; (slash = strrchr(real, '/')) && slash != real;) {
         *slash = '\0';
-        readable &= stat(real, &status) == 0 ? granted(&status, S_IXOTH) : S_IRUSR;
+        readable &= stat(real, &status) == 0 ? path_granted(&status, S_IXOTH) : S_IRUSR;
     }
     return readable;
 }

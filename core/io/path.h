@@ -21,5 +21,7 @@ bool path_is_within(const char *path, const char *folder);
  * of ours, so it must keep its name, stay in its folder, or lead into a cache that stores files by hash. */
 bool path_is_safe_to_serve(const char *path);
 
+/* As read bits, who besides us has the permission whose bit for others is `bit`. */
+mode_t path_granted(const struct stat *status, mode_t bit);
 /* The read bits that a copy owned by us may have without being more readable than `path`. */
 mode_t path_readable_by(const char *path, const struct stat *own);

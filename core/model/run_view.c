@@ -1,19 +1,11 @@
 #include "model/run_view.h"
 
+#include "base/text.h"
+#include "container/json.h"
 #include "io/path.h"
 
-#include <stdlib.h>
+#include <stdio.h>
 #include <unistd.h>
-
-static bool add_link(struct model *run, const char *name, const char *target, struct error *error)
-{
-    if (!target || !node_find(run->root, target))
-        return true;
-    struct node *link = node_add(run->root, name, NODE_LINK, &run->arena, error);
-    if (link)
-        link->target = target;
-    return link != NULL;
-}
 
 /* What is not a path, such as a model's name, stays as it is. */
 static bool resolve_options(struct ckptfs_options *options, struct arena *arena, struct error *error)
@@ -35,67 +27,154 @@ static bool resolve_options(struct ckptfs_options *options, struct arena *arena,
 
 bool run_view_open(struct run_view *view, struct model *run, struct error *error)
 {
-    const struct folder *folder = run->location.run;
+    const char *path = run->location.run->path;
     struct stat status;
-    struct error ignored; /* a run need not have a best checkpoint */
-    uint64_t step;
-    *view = (struct run_view){ .run = run, .options = *run->options, .lock = PTHREAD_MUTEX_INITIALIZER };
-    if (stat(folder->path, &status) != 0)
-        return error_errno(error, "%s", folder->path);
-    run->modified = status.st_mtim;
-    run->readable = path_readable_by(folder->path, &status);
-    if (!resolve_options(&view->options, &run->arena, error) ||
-        !(run->root = node_add(NULL, "", NODE_FOLDER, &run->arena, error)))
-        return false;
-    run->root->owner = run;
-    vector_each (entry, &folder->entries)
-        if (run_checkpoint_step(entry, &step) &&
-            !node_add(run->root, entry->name, NODE_FOLDER, &run->arena, error))
-            return false;
-    return add_link(run, "latest", run_latest(folder, &run->files, &run->arena, &ignored), error) &&
-           add_link(run, "best", run_best(folder, &run->files, &run->arena, &ignored), error) &&
-           (view->opened = arena_array(&run->arena, run->root->children.count, sizeof *view->opened, error));
-}
-
-static void discard(struct model *model)
-{
-    if (model)
-        model_close(model);
-    free(model);
+    if (stat(path, &status) != 0)
+        return error_errno(error, "%s", path);
+    struct run_node like = { .view = view,
+                             .readable = path_readable_by(path, &status),
+                             .modified = status.st_mtim };
+    *view = (struct run_view){ .path = path,
+                               .options = *run->options,
+                               .root = run_node_make("", NODE_FOLDER, &like),
+                               .links = { [RUN_LATEST] = run_node_make("latest", NODE_LINK, &like),
+                                          [RUN_BEST] = run_node_make("best", NODE_LINK, &like) },
+                               .polling = PTHREAD_MUTEX_INITIALIZER,
+                               .lock = PTHREAD_MUTEX_INITIALIZER,
+                               .wakes_janitor = PTHREAD_COND_INITIALIZER };
+    view->options.tag = NULL;
+    return resolve_options(&view->options, &run->arena, error) && run_poll(view, true, error);
 }
 
 void run_view_close(struct run_view *view)
 {
-    for (size_t i = 0; view->opened && i < view->run->root->children.count; i++)
-        discard(view->opened[i]);
+    if (!view->path)
+        return;
+    run_janitor_stop(view);
+    run_holds_destroy(&view->holds);
+    for (struct run_slot *slot; (slot = view->slots); run_slot_free(slot))
+        view->slots = slot->next;
+    arena_destroy(&view->listing.arena);
+    json_free(&view->state);
+    view->path = NULL;
 }
 
-/* A failure is not remembered, since the checkpoint may still have been filling. */
-static struct model *open_checkpoint(struct run_view *view, const char *name, struct error *error)
+static bool acquire(struct run_slot *slot, struct error *error)
 {
-    const struct folder_entry *entry = map_get(&view->run->location.run->by_name, name);
-    struct model *model = malloc(sizeof *model);
-    if (!model)
-        return error_null(error, ERROR_SYSTEM, "out of memory");
-    if (model_open(model, entry->path, &view->options, error) &&
-        (model->root ||
-         error_set(error, ERROR_UNSUPPORTED, "%s: is itself a run of checkpoints", entry->path)))
-        return model;
-    discard(model);
+    struct run_view *view = slot->folder.view;
+    struct error ignored;
+    bool is_acquired = run_slot_acquire(slot, &view->options, error);
+    if (!is_acquired)
+        run_poll(view, true, &ignored); /* so that a second try finds what took its place */
+    run_janitor_wake(view);
+    return is_acquired;
+}
+
+bool run_view_enter(const struct run_node *folder, struct error *error)
+{
+    struct run_slot *slot = folder->slot;
+    if (!slot)
+        return run_poll(folder->view, false, error);
+    if (slot->is_outlined)
+        return true;
+    if (!acquire(slot, error))
+        return false;
+    run_slot_release(slot);
+    return true;
+}
+
+/* A checkpoint keeps its name if a link would have the same, as a DeepSpeed tag may. */
+static bool has_link(const struct run_view *view, enum run_link link)
+{
+    return view->listing.targets[link] && !map_get(&view->listing.by_name, view->links[link].node.name);
+}
+
+static const struct run_node *find_in_root(const struct run_view *view, const char *name)
+{
+    for (enum run_link link = 0; link < RUN_LINK_COUNT; link++)
+        if (text_equals(name, view->links[link].node.name) && has_link(view, link))
+            return &view->links[link];
+    const struct run_slot *slot = map_get(&view->listing.by_name, name);
+    return slot ? &slot->folder : NULL;
+}
+
+const struct run_node *run_view_lookup(const struct run_node *folder, const char *name)
+{
+    struct run_view *view = folder->view;
+    pthread_mutex_lock(&view->lock);
+    const struct run_node *found =
+        folder->slot ? (const struct run_node *)node_find(&folder->node, name) : find_in_root(view, name);
+    if (found && found->slot)
+        found->slot->references++;
+    pthread_mutex_unlock(&view->lock);
+    return found;
+}
+
+void run_view_forget(const struct run_node *node, uint64_t lookups)
+{
+    struct run_view *view = node->view;
+    struct run_slot *slot = node->slot;
+    if (!slot)
+        return;
+    pthread_mutex_lock(&view->lock);
+    bool is_unused = !(slot->references -= lookups);
+    pthread_mutex_unlock(&view->lock);
+    if (is_unused)
+        run_janitor_wake(view);
+}
+
+void run_view_list(struct run_view *view, void (*visit)(void *context, const struct node *entry),
+                   void *context)
+{
+    pthread_mutex_lock(&view->polling);
+    vector_each (slot, &view->listing.slots)
+        visit(context, &(*slot)->folder.node);
+    for (enum run_link link = 0; link < RUN_LINK_COUNT; link++)
+        if (has_link(view, link))
+            visit(context, &view->links[link].node);
+    pthread_mutex_unlock(&view->polling);
+}
+
+bool run_view_read_link(const struct run_node *link, const pid_t *process, char *target, size_t size)
+{
+    struct run_view *view = link->view;
+    enum run_link which = (enum run_link)(link - view->links);
+    pthread_mutex_lock(&view->lock);
+    struct run_slot *slot = view->listing.targets[which];
+    if (slot && process) {
+        run_holds_expire(&view->holds);
+        slot = run_holds_follow(&view->holds, *process, which, slot);
+    }
+    snprintf(target, size, "%s", slot ? slot->folder.node.name : "");
+    pthread_mutex_unlock(&view->lock);
+    return slot != NULL;
+}
+
+const struct node *run_reader_open(struct run_reader *reader, const struct run_node *file, pid_t process,
+                                   struct error *error)
+{
+    struct run_view *view = file->view;
+    if (!acquire(file->slot, error))
+        return NULL;
+    const struct node *source = run_slot_resolve(file);
+    *reader = (struct run_reader){ .file = file };
+    pthread_mutex_lock(&view->lock);
+    if (source)
+        reader->hold = run_holds_open(&view->holds, process, file, error);
+    else
+        file->slot->is_gone = !error_set(error, ERROR_INCOMPLETE, "%s: has changed", file->slot->path);
+    pthread_mutex_unlock(&view->lock);
+    if (reader->hold)
+        return source;
+    run_slot_release(file->slot);
     return NULL;
 }
 
-const struct node *run_view_enter(struct run_view *view, const struct node *folder, struct error *error)
+void run_reader_close(struct run_reader *reader)
 {
-    for (size_t i = 0; view->run && folder->owner == view->run && i < view->run->root->children.count; i++) {
-        if (view->run->root->children.items[i] != folder)
-            continue;
-        pthread_mutex_lock(&view->lock);
-        if (!view->opened[i])
-            view->opened[i] = open_checkpoint(view, folder->name, error);
-        const struct model *model = view->opened[i];
-        pthread_mutex_unlock(&view->lock);
-        return model ? model->root : NULL;
-    }
-    return folder;
+    struct run_view *view = reader->file->view;
+    run_slot_release(reader->file->slot);
+    pthread_mutex_lock(&view->lock);
+    run_hold_close(reader->hold, reader->file);
+    pthread_mutex_unlock(&view->lock);
 }

@@ -144,12 +144,38 @@ static void print_tensors(const cJSON *tensors)
     }
 }
 
-void print_description(const char *json)
+static struct phrase optional_number(const cJSON *object, const char *key, int digits)
 {
-    cJSON *info = cJSON_Parse(json);
+    struct phrase phrase = { "-" };
+    if (cJSON_IsNumber(field(object, key)))
+        snprintf(phrase.text, sizeof phrase.text, "%.*g", digits, number(object, key));
+    return phrase;
+}
+
+static void print_run(const cJSON *info)
+{
     const cJSON *item;
-    if (text(info, "run", NULL))
-        print_safely(stdout, "run         %s (its latest checkpoint is described)", text(info, "run", ""));
+    int width = (int)strlen("name");
+    print_safely(stdout, "run         %s%s", text(info, "run", ""),
+                 field(info, "checkpoint") ? " (its latest checkpoint is described)" : "");
+    cJSON_ArrayForEach (item, field(info, "checkpoints")) {
+        int size = (int)strlen(text(item, "name", ""));
+        width = size > width ? size : width;
+    }
+    print_safely(stdout, "  %-*s %9s %13s %9s  state", width, "name", "step", text(info, "metric", "metric"),
+                 "size");
+    cJSON_ArrayForEach (item, field(info, "checkpoints"))
+        print_safely(stdout, "  %-*s %9s %13s %9s  %s%s%s%s%s", width, text(item, "name", ""),
+                     optional_number(item, "step", 15).text, optional_number(item, "metric", 5).text,
+                     bytes(number(item, "bytes")).text, text(item, "state", ""),
+                     cJSON_IsTrue(field(item, "is_latest")) ? ", latest" : "",
+                     cJSON_IsTrue(field(item, "is_best")) ? ", best" : "", field(item, "reason") ? ": " : "",
+                     text(item, "reason", ""));
+}
+
+static void print_checkpoint(const cJSON *info)
+{
+    const cJSON *item;
     print_safely(stdout, "checkpoint  %s", text(info, "shards", ""));
     print_safely(stdout, "format      %s", origin(info).text);
     printf("model       %.0f tensors, %s parameters, %s, %s\nsaved as   ", number(info, "tensor_count"),
@@ -171,5 +197,14 @@ void print_description(const char *json)
     cJSON_ArrayForEach (item, field(info, "notes"))
         print_safely(stdout, "note        %s", item->valuestring);
     print_tensors(field(info, "tensors"));
+}
+
+void print_description(const char *json)
+{
+    cJSON *info = cJSON_Parse(json);
+    if (text(info, "run", NULL))
+        print_run(info);
+    if (field(info, "checkpoint"))
+        print_checkpoint(info);
     cJSON_Delete(info);
 }

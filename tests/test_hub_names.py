@@ -28,7 +28,9 @@ CLASSES = [
     "MllamaModel",
     "NemotronHForCausalLM",
     "Qwen2VLForConditionalGeneration",
+    "SpeechT5ForSpeechToText",
     "T5ForConditionalGeneration",
+    "T5Gemma2Model",
     "ViTForImageClassification",
 ]
 
@@ -87,7 +89,7 @@ def test_default_view_is_what_save_pretrained_writes(saved, export, ckptfs, tmp_
     assert "vocab_size" not in notes(ckptfs, tmp_path / "checkpoint")
 
 
-@pytest.mark.parametrize("class_name", ["MixtralForCausalLM", "Qwen2VLForConditionalGeneration"])
+@pytest.mark.parametrize("class_name", ["MixtralForCausalLM", "Qwen2VLForConditionalGeneration", "Gemma3Model"])
 def test_names_that_are_the_hubs_already_stay(saved, checkpoint, export, tmp_path, answer, class_name):
     saved(class_name)
     assert_weights(export(tmp_path / "hub"), answer)

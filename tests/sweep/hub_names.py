@@ -4,7 +4,8 @@
     python tests/sweep/hub_names.py compare build/ckptfs FOLDER
 
 The classes are those that transformers' conversion table covers and some common others, or with --all every one.
-Each is exported with only its config, and again with --base where transformers can reload the tiny model.
+Each is exported with only its config, and where transformers can reload the tiny model, also with --base and
+from a checkpoint that has the Hub's names already.
 """
 
 import argparse
@@ -96,12 +97,23 @@ def judge(ckptfs: Path, case: Path, answer: Path, *options: str | Path) -> tuple
     return (WRONG, f"{difference} {notes}") if difference or notes else (SAME, "")
 
 
+def judge_as_older(ckptfs: Path, case: Path) -> tuple[str, str]:
+    """transformers 4 trained under the Hub's names, and then nothing is to be done to them."""
+    with tempfile.TemporaryDirectory() as scratch:
+        older = Path(scratch) / case.name
+        (older / "checkpoint").mkdir(parents=True)
+        shutil.copy(case / "hub/config.json", older / "checkpoint")
+        shutil.copy(case / "hub/model.safetensors", older / "checkpoint/trained.safetensors")
+        return judge(ckptfs, older, case / "hub")
+
+
 def judge_case(ckptfs: Path, case: Path) -> tuple[str, str]:
     if (case / "failure.txt").exists():
         return UNBUILT, (case / "failure.txt").read_text()[:150]
     findings = [judge(ckptfs, case, case / "hub")]
     if (case / "again").exists():
         findings.append(judge(ckptfs, case, case / "again", "--base", case / "hub"))
+        findings.append(judge_as_older(ckptfs, case))
     return max(findings, key=lambda finding: VERDICTS.index(finding[0]))
 
 
@@ -113,7 +125,7 @@ def compare(ckptfs: Path, root: Path) -> bool:
         if verdict != SAME:
             print(f"{verdict}: {case.name}: {message}", flush=True)
     print(f"{counts.total()} classes:", ", ".join(f"{counts[verdict]} {verdict}" for verdict in (*VERDICTS, UNBUILT)))
-    print(len(list(root.glob("*/again"))), "were also compared with --base")
+    print(len(list(root.glob("*/again"))), "were also compared with --base, and from the Hub's names")
     return counts[SAME] > 0 and not counts[WRONG]
 
 

@@ -99,6 +99,11 @@ def describe(model_class: Any, model: Any) -> Facts:
         "prefix": model_class.base_model_prefix,
         "holds": attributes_of(model),
         "parts": [describe_part(path, part, model.config) for path, part in inner_models(model)],
+        "inner_parts": [
+            describe_part(f"{path}.{inner_path}", inner, model.config)
+            for path, part in inner_models(model)
+            for inner_path, inner in inner_models(part)
+        ],
         "roles": roles_of(model_class.__name__, model.config.model_type),
         "ties": ties,
         "tie_default": tie_default(model.config) if ties else "TIES_OFF",
@@ -106,6 +111,16 @@ def describe(model_class: Any, model: Any) -> Facts:
         "has_unknown_ties": has_unknown_ties,
         "unsaved": sorted(model_class._keys_to_ignore_on_save or []),
     }
+
+
+def add_replaced_parts(found: dict[str, Facts]) -> None:
+    """A model may hand a part other parts than that would choose for itself. Those are listed as its own."""
+    usual = {name: {(path, part) for path, part, *_ in facts.get("parts", [])} for name, facts in found.items()}
+    for facts in found.values():
+        expected = {(f"{path}.{at}", inner) for path, part, *_ in facts.get("parts", []) for at, inner in usual[part]}
+        for record in facts.pop("inner_parts", []):
+            if tuple(record[:2]) not in expected and record[2] == "":
+                facts["parts"].append(record)
 
 
 def survey_classes() -> dict[str, Facts]:
@@ -119,4 +134,5 @@ def survey_classes() -> dict[str, Facts]:
             name = type(part).__name__
             if isinstance(part, transformers.PreTrainedModel) and "holds" not in found.get(name, {}):
                 found[name] = describe(type(part), part)
+    add_replaced_parts(found)
     return found

@@ -103,23 +103,30 @@ static bool choose_rules(struct converter *converter, const struct catalog *base
            rules_choose(&converter->rules, *follows_base ? &base_names : NULL);
 }
 
-/* An older transformers trained under the Hub's names: loading changes those, and saving mostly does not. */
+/* An older transformers trained under the Hub's names, which loading changes. Patterns also match names that
+ * they were not meant for, in both directions, so the two kinds are weighed. */
 static bool check_need(struct converter *converter, bool *is_needed)
 {
     text_list saved = { 0 };
     if (!catalog_list_names(converter->catalog, &saved, converter->scratch, converter->error) ||
         !rules_save(&converter->rules, &saved))
         return false;
-    size_t live_names = 0, hub_names = 0;
+    const struct architecture *architecture = &converter->architecture;
+    size_t live_names = 0, hub_names = 0, moved_names = 0;
     for (size_t i = 0; i < saved.count; i++) {
-        const char *name = converter->live.items[i];
+        const char *name = converter->live.items[i], *reloaded = converter->reloaded.items[i];
         struct rule_match found;
-        if (!text_equals(saved.items[i], name) || find_conversion(converter, name, &found))
+        if (!text_equals(reloaded, name) && architecture_holds(architecture, reloaded)) {
+            hub_names++;
+        } else if (!text_equals(saved.items[i], name) || find_conversion(converter, name, &found)) {
             live_names++;
-        else
-            hub_names += !is_same_place(converter, converter->reloaded.items[i], name);
+            /* Saving takes it out of the class's attributes, so it was in one that only the live model has.
+             */
+            moved_names +=
+                architecture_holds(architecture, name) && !architecture_holds(architecture, saved.items[i]);
+        }
     }
-    *is_needed = live_names && live_names >= hub_names;
+    *is_needed = live_names && (live_names >= hub_names || moved_names * 2 > live_names);
     return true;
 }
 

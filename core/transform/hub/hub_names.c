@@ -79,6 +79,15 @@ static bool note_strays(struct namer *namer, const text_list *names, const text_
                         namer->error);
 }
 
+/* Under the Hub's names a tied head is left out, so that its absence shows nothing. */
+static bool is_respelled(const text_list *names, const text_list *live)
+{
+    for (size_t i = 0; i < names->count; i++)
+        if (live->items[i] && live->items[i] != names->items[i])
+            return true;
+    return false;
+}
+
 static bool has_attribute(const text_list *live, const char *attribute)
 {
     vector_each (name, live)
@@ -94,9 +103,6 @@ static bool note_other_head(struct namer *namer, const text_list *live, const cJ
     struct catalog *catalog = namer->catalog;
     const struct model_class *class = architecture_class(&namer->identity.architecture);
     const char *stated = namer->identity.stated_class;
-    /* Some were published without a head that is only a tied name. */
-    if (catalog->has_hub_names)
-        return true;
     if (json_get(config, "architectures") && !text_equals(class->name, stated))
         return catalog_note(
             catalog,
@@ -138,7 +144,9 @@ static bool note_doubts(struct namer *namer, const cJSON *config)
     return rules_collect(&rules, architecture, namer->matcher) &&
            catalog_list_names(namer->catalog, &names, namer->matcher->arena, namer->error) &&
            identity_live_names(architecture, &rules, &names, &live) && note_strays(namer, &names, &live) &&
-           note_other_head(namer, &live, config) && note_unknown_parts(namer);
+           (namer->catalog->has_hub_names || is_respelled(&names, &live) ||
+            note_other_head(namer, &live, config)) &&
+           note_unknown_parts(namer);
 }
 
 /* Without a config, nothing says which tied names a loader restores, and all are dropped. */

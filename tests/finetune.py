@@ -13,6 +13,8 @@ import multiprocessing.connection
 import os
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,15 +62,17 @@ def continue_greedily(model: nn.Module, prompt: Tensor) -> dict[str, Tensor]:
 
 def pass_device_checks() -> None:
     """accelerate and transformers start DeepSpeed and FSDP only where they see an accelerator."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
     accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_GPU)
     accelerate.PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
 
 
-def run_rank(strategy: str, out: Path, store: Path, rank: int) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), GLOO_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=RANKS)
+def import_deepspeed() -> None:
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # gloo is enough
+
+
+def train(strategy: str, out: Path) -> None:
     arguments = transformers.TrainingArguments(
         output_dir=str(out),
         max_steps=STEPS,
@@ -87,18 +91,25 @@ def run_rank(strategy: str, out: Path, store: Path, rank: int) -> None:
     trainer = transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
     trainer.train()
     live = continue_greedily(trainer.model_wrapped, tokenizer(PROMPT, return_tensors="pt").input_ids)
-    if rank == 0:
+    if dist.get_rank() == 0:
         save_file(live, out / "live.safetensors")
         print(tokenizer.decode(live["tokens"][0]))
+
+
+def run_rank(work: Callable[[], None], store: Path, rank: int, count: int) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=count)
+    work()
     dist.barrier()
 
 
-def run_ranks(strategy: str, out: Path) -> bool:
+def run_ranks(work: Callable[[], None], count: int) -> bool:
     """Forks, so that the libraries are imported once, and stops the other ranks when one fails."""
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as scratch:
         store = Path(scratch, "store")
-        ranks = [context.Process(target=run_rank, args=(strategy, out, store, rank)) for rank in range(RANKS)]
+        ranks = [context.Process(target=run_rank, args=(work, store, rank, count)) for rank in range(count)]
         for rank in ranks:
             rank.start()
         while (alive := [rank for rank in ranks if rank.is_alive()]) and not any(rank.exitcode for rank in ranks):
@@ -114,13 +125,12 @@ def main() -> int:
     parser.add_argument("strategy", choices=STRATEGIES)
     parser.add_argument("out", type=Path)
     args = parser.parse_args()
-    os.environ["DS_ACCELERATOR"] = "cpu"
     huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # the ranks must not share this process's connection
     pass_device_checks()
     if args.strategy == "zero3":
-        importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # gloo is enough
-    return 0 if run_ranks(args.strategy, args.out) else 1
+        import_deepspeed()
+    return 0 if run_ranks(partial(train, args.strategy, args.out), RANKS) else 1
 
 
 if __name__ == "__main__":

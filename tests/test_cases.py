@@ -37,6 +37,7 @@ def test_case_gives_the_live_models_weights(name, way):
     assert casecheck.check_master(case)
     assert casecheck.check_hub(case)
     casecheck.check_groups(case)
+    casecheck.check_optimizer(case)
 
 
 @pytest.mark.parametrize(("name", "key", "answer"), KEYS)

@@ -4,13 +4,6 @@
 
 #include <string.h>
 
-static bool view_resume(struct model *model, struct view_request *request, struct error *error)
-{
-    (void)model;
-    (void)request;
-    return error_set(error, ERROR_UNSUPPORTED, "resuming is not supported yet");
-}
-
 static const struct view {
     const char *path; /* in .ckptfs/ */
     view_builder *build;
@@ -19,9 +12,9 @@ static const struct view {
     [CKPTFS_VIEW_MODEL] = { NULL, view_model, true, false },
     [CKPTFS_VIEW_MASTER] = { "master", view_master, true, false },
     [CKPTFS_VIEW_OPTIMIZER] = { "optimizer", view_optimizer, false, true },
-    [CKPTFS_VIEW_RESUME_PLAIN] = { "resume/plain", view_resume, true, true },
-    [CKPTFS_VIEW_RESUME_FSDP] = { "resume/fsdp", view_resume, true, true },
-    [CKPTFS_VIEW_RESUME_DEEPSPEED] = { "resume/deepspeed", view_resume, true, true },
+    [CKPTFS_VIEW_RESUME_PLAIN] = { "resume/plain", view_resume_plain, true, true },
+    [CKPTFS_VIEW_RESUME_FSDP] = { "resume/fsdp", view_resume_fsdp, true, true },
+    [CKPTFS_VIEW_RESUME_DEEPSPEED] = { "resume/deepspeed", view_resume_deepspeed, true, true },
     [CKPTFS_VIEW_ADAPTER] = { "adapter", view_adapter, false, false },
 };
 

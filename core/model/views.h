@@ -15,6 +15,7 @@ struct view_request {
 typedef bool view_builder(struct model *model, struct view_request *request, struct error *error);
 
 view_builder view_model, view_master, view_optimizer, view_adapter;
+view_builder view_resume_plain, view_resume_fsdp, view_resume_deepspeed;
 
 /* Builds `root` from `trained`. */
 bool model_build_views(struct model *model, struct error *error);

@@ -57,9 +57,7 @@ static bool pass_through(const struct companions *companions, struct node *paren
     }
     const struct file *file = *added = file_open(companions->files, path, error);
     return file && (!file->size || file_check_downloaded(file, error)) &&
-           node_append(node_add(parent, path_name(path), NODE_FILE, arena, error),
-                       array_blob(&(struct blob){ .file = file, .size = file->size }, DTYPE_U8, arena, error),
-                       NULL, arena, error);
+           node_add_source(parent, path_name(path), file, arena, error);
 }
 
 static bool add_module(const struct companions *companions, const struct folder *folder, const char *start,

@@ -56,3 +56,11 @@ bool node_add_text(struct node *folder, const char *name, const char *text, stru
     return text && node_append(node_add(folder, name, NODE_FILE, arena, error),
                                array_memory(text, strlen(text), arena, error), NULL, arena, error);
 }
+
+bool node_add_source(struct node *folder, const char *name, const struct file *source, struct arena *arena,
+                     struct error *error)
+{
+    struct blob whole = { .file = source, .size = source->size };
+    return node_append(node_add(folder, name, NODE_FILE, arena, error),
+                       array_blob(&whole, DTYPE_U8, arena, error), NULL, arena, error);
+}

@@ -42,3 +42,6 @@ bool node_append(struct node *file, const struct array *array, const char *tenso
 /* `text` is borrowed. */
 bool node_add_text(struct node *folder, const char *name, const char *text, struct arena *arena,
                    struct error *error);
+/* Adds a file that is a source file, whole. */
+bool node_add_source(struct node *folder, const char *name, const struct file *source, struct arena *arena,
+                     struct error *error);

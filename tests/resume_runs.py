@@ -58,6 +58,7 @@ TRAINERS = {
     "zero1": zero(1),
     "zero2": zero(2),
     "zero3": zero(3),
+    "zero3-without-callback": zero(3),
     "zero2-own-adam": zero(2, **OWN_OPTIMIZER),
     "zero2-own-schedule": zero(2, **OWN_OPTIMIZER, **OWN_SCHEDULER),
     "fsdp2-sharded": fsdp(2, "SHARDED"),

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -52,11 +53,11 @@ def train(tmp_path_factory):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as runs:
 
         @functools.cache
-        def run(trainer, model, ranks=SOURCE_RANKS, checkpoint=None):
+        def run(trainer, model, ranks=SOURCE_RANKS, checkpoint=None, succeeds=True):
             out = tmp_path_factory.mktemp(trainer)
             job = {"out": out, "trainer": trainer, "model": model, "ranks": ranks, "checkpoint": checkpoint}
             print(json.dumps(job, default=str), file=runs.stdin, flush=True)
-            assert json.loads(runs.stdout.readline()), (out / "log").read_text()
+            assert json.loads(runs.stdout.readline()) == succeeds, (out / "log").read_text()
             return out
 
         yield run
@@ -79,6 +80,12 @@ def test_trainer_continues_as_if_never_stopped(train, mount, source, model, trai
     resumed = train(trainer, model, ranks, mount(run / "checkpoint-2", *options) / ".ckptfs" / view_for(trainer))
     assert_same_state(resumed / "started.pt", run / "step-2.pt", tolerance=0)
     assert_same_state(resumed / "step-4.pt", run / "step-4.pt", ROUNDING)
+
+
+def test_zero3_stops_rather_than_miscount_steps(train, mount):
+    view = mount(train("zero3", "tied") / "checkpoint-2") / ".ckptfs/resume/deepspeed"
+    stopped = train("zero3-without-callback", "tied", 1, view, succeeds=False)
+    assert "state_steps" in (stopped / "log").read_text()
 
 
 @pytest.fixture
@@ -146,6 +153,25 @@ def test_archive_is_a_zip_that_torch_can_map(export):
     with zipfile.ZipFile(path) as archive:
         assert {member.CRC for member in archive.infolist()} == {0}
     torch.testing.assert_close(torch.load(path, mmap=True)["state"], torch.load(path)["state"], rtol=0, atol=0)
+
+
+def test_torch_reads_an_archive_past_4_gib(mount, tmp_path):
+    """A stride of 0 keeps the source small."""
+    source = tmp_path / "checkpoint-2"
+    source.mkdir()
+    for name in ("scheduler.pt", "trainer_state.json"):
+        shutil.copyfile(SAMPLE / "checkpoint" / name, source / name)
+    size = 2**30 + 1
+    weights = {"large.weight": torch.ones(1).expand(size), "small.bias": torch.rand(3)}
+    state = {"step": torch.tensor(2.0), "exp_avg": torch.rand(3), "exp_avg_sq": torch.rand(3)}
+    settings = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.0}
+    optimizer = {"state": {"small.bias": state}, "param_groups": [settings | {"params": list(weights)}]}
+    torch.save(weights, source / "pytorch_model_fsdp.bin")
+    torch.save(optimizer, source / "optimizer.bin")
+
+    reader = torch._C.PyTorchFileReader(str(mount(source) / ".ckptfs/resume/fsdp/pytorch_model_fsdp.bin"))
+    assert reader.get_record_size("data/0") == 4 * size
+    assert reader.get_record("data/1") == weights["small.bias"].numpy().tobytes()
 
 
 @pytest.mark.parametrize("name", ["pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"])

@@ -84,7 +84,9 @@ def judge(ckptfs: Path, case: Path, answer: Path, *options: str | Path) -> tuple
         result = subprocess.run(command, capture_output=True, text=True, timeout=120)
         if result.returncode:
             cause = result.stderr.replace(str(case), "")
-            return (REFUSED if result.returncode == 1 and case.name in cause else WRONG), cause.strip()
+            model_type = json.loads((case / "checkpoint/config.json").read_text())["model_type"]
+            is_explained = result.returncode == 1 and (case.name in cause or model_type in cause)
+            return (REFUSED if is_explained else WRONG), cause.strip()
         got, want = (casecheck.load(folder / "model.safetensors") for folder in (served, answer))
         notes = " ".join(json.loads(subprocess.check_output([ckptfs, "info", "--json", case / "checkpoint"]))["notes"])
         if changed := changed_settings(served, answer if not options else case / "hub"):

@@ -92,3 +92,9 @@ bool architecture_holds(const struct architecture *architecture, const char *nam
     }
     return false;
 }
+
+const char *architecture_without_base_prefix(const struct architecture *architecture, const char *name)
+{
+    const char *inner = text_after(text_after(name, architecture_class(architecture)->base_prefix), ".");
+    return inner ? inner : name;
+}

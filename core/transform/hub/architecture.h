@@ -22,6 +22,8 @@ bool architecture_build(struct architecture *architecture, const struct model_cl
 
 /* Whether the live model has a place for the name. This looks no deeper than the parts' own attributes. */
 bool architecture_holds(const struct architecture *architecture, const char *name);
+/* The loader adds or removes the attribute that holds the model under a head, whichever makes a name fit. */
+const char *architecture_without_base_prefix(const struct architecture *architecture, const char *name);
 
 static inline const struct model_class *architecture_class(const struct architecture *architecture)
 {

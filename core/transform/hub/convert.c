@@ -34,18 +34,11 @@ static const struct rule *find_conversion(struct converter *converter, const cha
     return NULL;
 }
 
-/* The loader adds or removes the attribute that holds the model under a head. */
-static const char *without_base_prefix(const struct converter *converter, const char *name)
-{
-    const char *inner =
-        text_after(text_after(name, architecture_class(&converter->architecture)->base_prefix), ".");
-    return inner ? inner : name;
-}
-
 static bool is_same_place(const struct converter *converter, const char *name, const char *other)
 {
-    return text_equals(name, other) || text_equals(without_base_prefix(converter, name), other) ||
-           text_equals(without_base_prefix(converter, other), name);
+    return text_equals(name, other) ||
+           text_equals(architecture_without_base_prefix(&converter->architecture, name), other) ||
+           text_equals(architecture_without_base_prefix(&converter->architecture, other), name);
 }
 
 /* Counts the live tensors that `rules` would load from files with these names. */
@@ -57,12 +50,13 @@ static bool count_loaded(struct converter *converter, struct rules *rules, const
     if (!rules_load(rules, names, &loaded))
         return false;
     vector_each (name, &loaded)
-        if (!map_put(&places, converter->scratch, without_base_prefix(converter, *name), *name,
+        if (!map_put(&places, converter->scratch,
+                     architecture_without_base_prefix(&converter->architecture, *name), *name,
                      converter->error))
             return false;
     *count = 0;
     vector_each (name, &converter->live)
-        *count += map_get(&places, without_base_prefix(converter, *name)) != NULL;
+        *count += map_get(&places, architecture_without_base_prefix(&converter->architecture, *name)) != NULL;
     return true;
 }
 

@@ -102,16 +102,25 @@ static bool list_candidates(struct search *search)
     return true;
 }
 
+static const char *find_place(const struct architecture *architecture, const char *name, const char *loaded)
+{
+    if (architecture_holds(architecture, name))
+        return name;
+    if (text_equals(loaded, name))
+        return NULL;
+    loaded = architecture_holds(architecture, loaded)
+                 ? loaded
+                 : architecture_without_base_prefix(architecture, loaded);
+    return architecture_holds(architecture, loaded) ? loaded : NULL;
+}
+
 bool identity_live_names(const struct architecture *architecture, struct rules *rules, const text_list *names,
                          text_list *live)
 {
     if (!rules_load(rules, names, live))
         return false;
     for (size_t i = 0; i < names->count; i++)
-        if (architecture_holds(architecture, names->items[i]))
-            live->items[i] = names->items[i];
-        else if (!architecture_holds(architecture, live->items[i]))
-            live->items[i] = NULL;
+        live->items[i] = find_place(architecture, names->items[i], live->items[i]);
     return true;
 }
 

@@ -139,15 +139,15 @@ char *handle_publish_json(const cJSON *json, struct error *error, struct ckptfs_
     return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
 }
 
-char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struct ckptfs_error *published)
+char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struct ckptfs_error *error)
 {
-    struct error error = { 0 };
-    CLEANUP(json_free) cJSON *info = model_describe(&checkpoint->model, lists_tensors, &error);
+    struct error failure = { 0 };
+    CLEANUP(json_free) cJSON *info = model_describe(&checkpoint->model, lists_tensors, &failure);
     const struct folder *run = checkpoint->model.location.run;
     if (info && run && checkpoint->options.lists_checkpoints &&
-        !run_describe(info, run, &checkpoint->options, &error))
+        !run_describe(info, run, &checkpoint->options, &failure))
         json_free(&info);
-    return handle_publish_json(info, &error, published);
+    return handle_publish_json(info, &failure, error);
 }
 
 unsigned ckptfs_threads(const struct ckptfs *checkpoint)

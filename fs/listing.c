@@ -1,6 +1,8 @@
 #include "listing.h"
 
 #include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
 
 struct filler {
     struct listing *listing;
@@ -44,8 +46,12 @@ bool listing_fill(struct listing *listing, fuse_req_t request, const struct ckpt
 /* The kernel drops an entry that is cut short, and asks for it again. */
 void listing_reply(const struct listing *listing, fuse_req_t request, size_t offset, size_t size)
 {
+    char copy[16 << 10]; /* the folder may be closed, and `listing` freed, before the reply returns */
     size_t left = offset < listing->size ? listing->size - offset : 0;
-    fuse_reply_buf(request, left ? listing->bytes + offset : NULL, left < size ? left : size);
+    size = MIN(left, MIN(size, sizeof copy));
+    if (size)
+        memcpy(copy, listing->bytes + offset, size);
+    fuse_reply_buf(request, copy, size);
 }
 
 void listing_free(struct listing *listing)

@@ -219,7 +219,7 @@ def test_checkpoint_being_written_over_waits_for_its_new_state(serve, run):
     with pytest.raises(OSError, match="Input/output"):
         os.listdir(folder / "checkpoint-1")
     (checkpoint / STATE).touch()
-    wait_until((folder / "checkpoint-1").stat)
+    wait_until(lambda: os.access(folder / "checkpoint-1/config.json", os.F_OK))
     assert_weights(folder / "checkpoint-1")
 
 

@@ -136,6 +136,8 @@ static bool check_same_save(struct run_holds *holds, pid_t process, const struct
 /* A shard that is opened after all have been begins another pass over them. */
 static bool take_shard(struct run_hold *hold, const struct run_node *file)
 {
+    if (!file->parent)
+        return false;
     const struct node *folder = &file->parent->node;
     if (hold->shard_folder != file->parent || !is_partway(hold)) {
         forget_shards(hold);

@@ -72,15 +72,18 @@ static bool fill_listing(struct run_view *view, struct run_survey *survey, struc
     return true;
 }
 
-/* Lets go of `dropped`, whose slots are gone unless the view's listing has them too. Needs the lock. */
-static void drop_listing(struct run_view *view, struct run_listing *dropped)
+/* Lets go of `dropped`, whose slots are gone unless the view's listing has them too. Needs the lock.
+ * Returns whether any is gone. */
+static bool drop_listing(struct run_view *view, struct run_listing *dropped)
 {
+    bool is_any_gone = false;
     vector_each (slot, &dropped->slots) {
         (*slot)->references--;
         if (map_get(&view->listing.by_name, (*slot)->folder.node.name) != *slot)
-            (*slot)->is_gone = true;
+            (*slot)->is_gone = is_any_gone = true;
     }
     arena_destroy(&dropped->arena);
+    return is_any_gone;
 }
 
 static bool replace_listing(struct run_view *view, struct run_survey *survey, struct error *error)
@@ -91,8 +94,10 @@ static bool replace_listing(struct run_view *view, struct run_survey *survey, st
     struct run_listing dropped = is_filled ? view->listing : fresh;
     if (is_filled)
         view->listing = fresh;
-    drop_listing(view, &dropped);
+    bool is_any_gone = drop_listing(view, &dropped);
     pthread_mutex_unlock(&view->lock);
+    if (is_any_gone)
+        run_janitor_wake(view);
     return is_filled;
 }
 

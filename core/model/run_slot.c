@@ -10,6 +10,9 @@
 /* Copying a checkpoint writes its files in any order, and file times can be coarse. */
 enum { MARK_SLACK_SECONDS = 2 };
 
+/* Sources are checked at every open, unless there are thousands on slow storage. */
+static const double slow_check_seconds = 0.25;
+
 struct run_node run_node_make(const char *name, enum node_kind kind, const struct run_node *like)
 {
     static _Atomic uint64_t nodes_made;
@@ -156,7 +159,8 @@ static bool check_sources(struct run_slot *slot, struct error *error)
     if (start < slot->next_check_at)
         return true;
     bool is_current = file_set_is_current(&slot->model->files);
-    slot->next_check_at = pace_next(start);
+    if (pace_now() - start > slow_check_seconds)
+        slot->next_check_at = pace_next(start);
     return is_current || retire(slot, error);
 }
 

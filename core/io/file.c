@@ -75,6 +75,18 @@ static bool is_within_budget(int descriptor)
     return getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)descriptor < limit.rlim_cur / 4 * 3;
 }
 
+/* The descriptors past the budget are shared by threads that each hold one for a moment. */
+static int open_patiently(const char *path)
+{
+    enum { MOST_TRIES = 1000, PAUSE_MICROSECONDS = 1000 };
+    int descriptor = open(path, FILE_OPEN_FLAGS);
+    for (int tries = 1; descriptor < 0 && errno == EMFILE && tries < MOST_TRIES; tries++) {
+        usleep(PAUSE_MICROSECONDS);
+        descriptor = open(path, FILE_OPEN_FLAGS);
+    }
+    return descriptor;
+}
+
 static struct file *adopt(struct file_set *set, const char *path, int *descriptor, const struct stat *status,
                           struct error *error)
 {
@@ -97,7 +109,7 @@ static struct file *adopt(struct file_set *set, const char *path, int *descripto
 
 struct file *file_open(struct file_set *set, const char *path, struct error *error)
 {
-    CLEANUP(descriptor_close) int descriptor = open(path, FILE_OPEN_FLAGS);
+    CLEANUP(descriptor_close) int descriptor = open_patiently(path);
     struct stat status;
     if (descriptor < 0 || fstat(descriptor, &status) != 0) {
         bool is_absent = errno == ENOENT;
@@ -134,7 +146,7 @@ bool file_read(const struct file *file, uint64_t offset, size_t size, void *out,
     if (offset > file->size || size > file->size - offset)
         return error_set(error, ERROR_INCOMPLETE, "%s: is cut short at %" PRIu64 " bytes", file->path,
                          file->size);
-    CLEANUP(descriptor_close) int reopened = file->descriptor < 0 ? open(file->path, FILE_OPEN_FLAGS) : -1;
+    CLEANUP(descriptor_close) int reopened = file->descriptor < 0 ? open_patiently(file->path) : -1;
     int descriptor = file->descriptor < 0 ? reopened : file->descriptor;
     if (descriptor < 0)
         return error_errno(error, "%s", file->path);

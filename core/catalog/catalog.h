@@ -1,7 +1,7 @@
 /* A model as named tensors: what every format reader produces and every transform changes. */
 #pragma once
 
-#include "catalog/array.h"
+#include "catalog/evidence.h"
 
 enum { NO_GROUP = -1, NO_STEP = -1 };
 
@@ -42,6 +42,7 @@ struct catalog {
                            */
     bool has_hub_names;   /* save_pretrained has already renamed and dropped what it does */
     bool has_guessed_shapes; /* no whole shape is recorded, so a lost rank only makes tensors shorter */
+    struct evidence evidence;
 };
 
 struct catalog *catalog_new(struct arena *arena, struct error *error);

@@ -4,10 +4,20 @@
 
 enum { SMALL_ELEMENTS = 1 << 20, RUN_ELEMENTS = 4096, RUNS = 64, START_ELEMENTS = 1024 };
 
+bool array_is_sampled_whole(const struct array *array)
+{
+    return array->count <= SMALL_ELEMENTS;
+}
+
+static const struct array *start_of(const struct array *array, struct arena *arena, struct error *error)
+{
+    return array_range(array, 0, SHAPE(min_u64(array->count, START_ELEMENTS)), arena, error);
+}
+
 bool array_sample(const struct array *array, array_reader *read, uint64_t *digest, struct error *error)
 {
     uint64_t run[RUN_ELEMENTS];
-    bool is_small = array->count <= SMALL_ELEMENTS;
+    bool is_small = array_is_sampled_whole(array);
     *digest = array->count;
     for (uint64_t i = 0; i < (is_small ? divide_up(array->count, RUN_ELEMENTS) : RUNS); i++) {
         uint64_t first = is_small ? i * RUN_ELEMENTS : (array->count - RUN_ELEMENTS) * i / (RUNS - 1);
@@ -17,6 +27,13 @@ bool array_sample(const struct array *array, array_reader *read, uint64_t *diges
         *digest = XXH3_64bits_withSeed(run, count * dtype_size(array->dtype), *digest);
     }
     return true;
+}
+
+bool array_sample_start(const struct array *array, array_reader *read, uint64_t *digest, struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    array = start_of(array, &scratch, error);
+    return array && array_sample(array, read, digest, error);
 }
 
 bool array_samples_match(const struct array *array, const struct array *other, array_reader *read,
@@ -39,7 +56,7 @@ bool array_starts_match(const struct array *array, const struct array *other, ar
                         struct error *error)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    array = array_range(array, 0, SHAPE(min_u64(array->count, START_ELEMENTS)), &scratch, error);
-    other = array_range(other, 0, SHAPE(min_u64(other->count, START_ELEMENTS)), &scratch, error);
+    array = start_of(array, &scratch, error);
+    other = start_of(other, &scratch, error);
     return array && other && array_samples_match(array, other, read, match, error);
 }

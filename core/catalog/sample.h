@@ -6,6 +6,10 @@
 /* Hashes all of a small array, and evenly spread runs of a large one, its first and last among them. */
 bool array_sample(const struct array *array, array_reader *read, uint64_t *digest, struct error *error);
 
+bool array_is_sampled_whole(const struct array *array);
+/* Hashes only the first few elements. */
+bool array_sample_start(const struct array *array, array_reader *read, uint64_t *digest, struct error *error);
+
 /* Whether `array`, cast to the type of `other`, has the same count and the same sample. */
 bool array_samples_match(const struct array *array, const struct array *other, array_reader *read,
                          bool *match, struct error *error);

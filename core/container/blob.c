@@ -2,32 +2,47 @@
 
 #include "container/zip.h"
 
-static bool find_data(struct blob *blob, uint64_t *start, struct error *error)
+static _Thread_local const struct blob_watcher *current_watcher;
+
+void blob_watch(const struct blob_watcher *watcher)
+{
+    current_watcher = watcher;
+}
+
+bool blob_locate(struct blob *blob, uint64_t offset, struct blob_place *place, struct error *error)
 {
     uint32_t header_size = blob->header_size;
     if (blob->kind == BLOB_ZIP_MEMBER && !header_size) {
-        if (!zip_header_size(blob->file, blob->offset, &header_size, error))
+        struct blob archive = { .file = blob->file, .size = blob->file->size };
+        if (!zip_header_size(&archive, blob->offset, &header_size, error))
             return false;
         blob->header_size = header_size;
     }
-    *start = blob->offset + header_size;
+    *place = (struct blob_place){ blob->file, blob->frame, blob->offset + header_size + offset };
     return true;
+}
+
+bool blob_place_read(const struct blob_place *place, size_t size, void *out, struct error *error)
+{
+    if (!place->frame)
+        return file_read(place->file, place->offset, size, out, error);
+    size_t got = size;
+    return zstd_read(place->frame, place->offset, &got, out, error) &&
+           (got == size ||
+            error_set(error, ERROR_CORRUPT, "%s: the compressed item at byte %" PRIu64 " ends early",
+                      place->file->path, place->frame->offset));
 }
 
 bool blob_read(struct blob *blob, uint64_t offset, size_t size, void *out, struct error *error)
 {
-    uint64_t start;
+    struct blob_place place;
     if (offset > blob->size || size > blob->size - offset)
         return error_set(error, ERROR_CORRUPT, "%s: a tensor reaches past its storage", blob->file->path);
-    if (!find_data(blob, &start, error))
+    if (!blob_locate(blob, offset, &place, error) || !blob_place_read(&place, size, out, error))
         return false;
-    if (blob->kind != BLOB_COMPRESSED)
-        return file_read(blob->file, start + offset, size, out, error);
-    size_t got = size;
-    return zstd_read(blob->frame, start + offset, &got, out, error) &&
-           (got == size ||
-            error_set(error, ERROR_CORRUPT, "%s: the compressed item at byte %" PRIu64 " ends early",
-                      blob->file->path, blob->frame->offset));
+    if (current_watcher)
+        current_watcher->see(current_watcher->context, &place, out, size);
+    return true;
 }
 
 void blob_prefetch(struct blob *blob, uint64_t offset, uint64_t size)

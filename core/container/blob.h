@@ -19,6 +19,24 @@ struct blob {
     const struct zstd_frame *frame;
 };
 
+/* Where a byte lies. With a frame, `offset` counts its decoded bytes. */
+struct blob_place {
+    const struct file *file;
+    const struct zstd_frame *frame;
+    uint64_t offset;
+};
+
+struct blob_watcher {
+    void (*see)(void *context, const struct blob_place *place, const void *bytes, size_t size);
+    void *context;
+};
+
+/* Shows the watcher what this thread reads from now on, so that checksums need no reads of their own. NULL
+ * ends that. */
+void blob_watch(const struct blob_watcher *watcher);
+
+bool blob_place_read(const struct blob_place *place, size_t size, void *out, struct error *error);
+bool blob_locate(struct blob *blob, uint64_t offset, struct blob_place *place, struct error *error);
 bool blob_read(struct blob *blob, uint64_t offset, size_t size, void *out, struct error *error);
 void blob_prefetch(struct blob *blob, uint64_t offset, uint64_t size);
 

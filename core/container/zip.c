@@ -12,6 +12,8 @@ enum {
     LOCATOR_BYTES = 20,
     END64_BYTES = 56,
     DESCRIPTOR_BYTES = 16,
+    TAIL_BYTES = 2048,
+    MAX_DIRECTORY_BYTES = 1 << 30,
     FLAG_HAS_DESCRIPTOR = 8,
     EXTRA_ZIP64 = 1,
 };
@@ -45,24 +47,50 @@ struct directory {
     uint64_t entries, size, offset;
 };
 
-static bool find_directory(const struct file *file, struct directory *directory, struct error *error)
+static bool read_archive(const struct blob *archive, uint64_t offset, uint64_t size, void *out,
+                         struct error *error)
 {
-    uint8_t tail[LOCATOR_BYTES + END_BYTES] = { 0 }, end64[END64_BYTES];
-    const uint8_t *end = tail + LOCATOR_BYTES;
-    if (file->size >= sizeof tail && !file_read(file, file->size - sizeof tail, sizeof tail, tail, error))
+    if (offset > archive->size || size > archive->size - offset)
+        return error_set(error, ERROR_INCOMPLETE, "%s: is cut short at %" PRIu64 " bytes",
+                         archive->file->path, archive->offset + archive->size);
+    return blob_place_read(&(struct blob_place){ archive->file, archive->frame, archive->offset + offset },
+                           size, out, error);
+}
+
+/* A small archive's whole directory is in here, and going back in a compressed one means starting over. */
+struct tail {
+    const struct blob *archive;
+    uint64_t start;
+    uint8_t bytes[TAIL_BYTES];
+};
+
+static bool read_through_tail(const struct tail *tail, uint64_t offset, uint64_t size, void *out,
+                              struct error *error)
+{
+    if (offset < tail->start || offset > tail->archive->size || size > tail->archive->size - offset)
+        return read_archive(tail->archive, offset, size, out, error);
+    memcpy(out, tail->bytes + (offset - tail->start), size);
+    return true;
+}
+
+static bool find_directory(const struct tail *tail, struct directory *directory, struct error *error)
+{
+    const char *path = tail->archive->file->path;
+    uint64_t size = tail->archive->size;
+    uint8_t last[LOCATOR_BYTES + END_BYTES] = { 0 }, end64[END64_BYTES];
+    const uint8_t *end = last + LOCATOR_BYTES;
+    if (size >= sizeof last && !read_through_tail(tail, size - sizeof last, sizeof last, last, error))
         return false;
     if (!has_signature(end, "PK\5\6"))
         return error_set(error, ERROR_INCOMPLETE,
-                         "%s: is cut short at %" PRIu64 " bytes: its zip directory is missing", file->path,
-                         file->size);
+                         "%s: is cut short at %" PRIu64 " bytes: its zip directory is missing", path, size);
     *directory = (struct directory){ little_endian(end + 10, 2), little_endian(end + 12, 4),
                                      little_endian(end + 16, 4) };
-    if (has_signature(tail, "PK\6\7")) {
-        uint64_t offset = little_endian(tail + 8, 8);
-        if (!file_read(file, offset, sizeof end64, end64, error))
+    if (has_signature(last, "PK\6\7")) {
+        if (!read_through_tail(tail, little_endian(last + 8, 8), sizeof end64, end64, error))
             return false;
         if (!has_signature(end64, "PK\6\6"))
-            return damaged(error, "its zip64 record is missing") || error_prefix(error, "%s", file->path);
+            return damaged(error, "its zip64 record is missing") || error_prefix(error, "%s", path);
         *directory = (struct directory){ little_endian(end64 + 32, 8), little_endian(end64 + 40, 8),
                                          little_endian(end64 + 48, 8) };
     }
@@ -85,7 +113,7 @@ static bool widen_fields(struct cursor extras, uint64_t *fields, size_t count, s
     return true;
 }
 
-static bool take_entry(struct zip *zip, struct cursor *in, uint64_t data_end, struct arena *arena,
+static bool take_entry(zip_member_list *members, struct cursor *in, uint64_t data_end, struct arena *arena,
                        struct error *error)
 {
     const uint8_t *entry = cursor_take(in, ENTRY_BYTES, error);
@@ -105,46 +133,64 @@ static bool take_entry(struct zip *zip, struct cursor *in, uint64_t data_end, st
         fields[SIZE] > data_end - fields[OFFSET])
         return damaged(error, "a member lies outside the file");
 
-    char *name = arena_string(arena, variable, name_size, error);
-    struct zip_member *member = arena_new(arena, struct zip_member, error);
-    if (!name || !member)
+    struct zip_member member = { fields[OFFSET], fields[SIZE], (uint32_t)little_endian(entry + 16, 4),
+                                 arena_string(arena, variable, name_size, error) };
+    return member.name && vector_push(arena, members, member, error);
+}
+
+bool zip_list(const struct blob *archive, zip_member_list *members, struct arena *arena, struct error *error)
+{
+    struct tail tail = { .archive = archive, .start = archive->size - min_u64(archive->size, TAIL_BYTES) };
+    struct directory directory;
+    if (!read_archive(archive, tail.start, archive->size - tail.start, tail.bytes, error) ||
+        !find_directory(&tail, &directory, error))
         return false;
-    char *slash = strchr(name, '/');
+    if (directory.size > min_u64(archive->size, MAX_DIRECTORY_BYTES))
+        return damaged(error, "its directory is too large") || error_prefix(error, "%s", archive->file->path);
+    uint8_t *bytes = arena_array(arena, 1, directory.size + 1, error);
+    if (!bytes || !read_through_tail(&tail, directory.offset, directory.size, bytes, error))
+        return false;
+    struct cursor in = { bytes, directory.size };
+    for (uint64_t i = 0; i < directory.entries; i++)
+        if (!take_entry(members, &in, directory.offset, arena, error))
+            return error_prefix(error, "%s", archive->file->path);
+    return true;
+}
+
+static bool index_member(struct zip *zip, struct zip_member *member, struct arena *arena, struct error *error)
+{
+    char *slash = strchr(member->name, '/');
     if (!slash)
         return true;
     *slash = '\0';
-    zip->folder = zip->folder ? zip->folder : name;
-    if (strcmp(name, zip->folder) != 0)
+    zip->folder = zip->folder ? zip->folder : member->name;
+    if (strcmp(member->name, zip->folder) != 0)
         return true;
     if (map_get(&zip->members, slash + 1))
         return damaged(error, "two members have one name");
-    *member = (struct zip_member){ fields[OFFSET], fields[SIZE], (uint32_t)little_endian(entry + 16, 4) };
     return map_put(&zip->members, arena, slash + 1, member, error);
 }
 
 bool zip_open(struct zip *zip, const struct file *file, struct arena *arena, struct error *error)
 {
-    struct directory directory;
+    zip_member_list members = { 0 };
     *zip = (struct zip){ 0 };
-    if (!find_directory(file, &directory, error))
+    if (!zip_list(&(struct blob){ .file = file, .size = file->size }, &members, arena, error))
         return false;
-    struct cursor in = { file_load(file, directory.offset, directory.size, arena, error), directory.size };
-    if (!in.next)
-        return false;
-    for (uint64_t i = 0; i < directory.entries; i++)
-        if (!take_entry(zip, &in, directory.offset, arena, error))
+    vector_each (member, &members)
+        if (!index_member(zip, member, arena, error))
             return error_prefix(error, "%s", file->path);
     return true;
 }
 
-bool zip_header_size(const struct file *file, uint64_t header_offset, uint32_t *size, struct error *error)
+bool zip_header_size(const struct blob *archive, uint64_t header_offset, uint32_t *size, struct error *error)
 {
     uint8_t header[LOCAL_HEADER_BYTES];
-    if (!file_read(file, header_offset, sizeof header, header, error))
+    if (!read_archive(archive, header_offset, sizeof header, header, error))
         return false;
     if (!zip_has_signature(header))
         return damaged(error, "a member is not where its directory says") ||
-               error_prefix(error, "%s", file->path);
+               error_prefix(error, "%s", archive->file->path);
     *size = (uint32_t)(sizeof header + little_endian(header + 26, 2) + little_endian(header + 28, 2));
     return true;
 }
@@ -159,7 +205,8 @@ bool zip_load(const struct zip_member *member, const struct file *file, struct c
               struct arena *arena, struct error *error)
 {
     uint32_t header_size;
-    if (!zip_header_size(file, member->header_offset, &header_size, error))
+    if (!zip_header_size(&(struct blob){ .file = file, .size = file->size }, member->header_offset,
+                         &header_size, error))
         return false;
     *content =
         (struct cursor){ file_load(file, member->header_offset + header_size, member->size, arena, error),

@@ -74,7 +74,9 @@ static bool build_range(const void *engine, const struct node *file, uint64_t of
 
 bool engine_start(struct engine *engine, const struct backend *backend, unsigned threads, struct error *error)
 {
-    *engine = (struct engine){ backend, threads, prebuilder_new(build_range, engine, threads, error) };
+    *engine = (struct engine){ .backend = backend,
+                               .threads = threads,
+                               .prebuilder = prebuilder_new(build_range, engine, threads, error) };
     return engine->prebuilder != NULL;
 }
 

@@ -2,12 +2,15 @@
 #pragma once
 
 #include "engine/backend.h"
+#include "engine/progress.h"
 #include "view/tree.h"
 
 struct engine {
     const struct backend *backend;
     unsigned threads;
     struct prebuilder *prebuilder;
+    progress_listener *on_progress; /* of an export, or NULL; set these two after engine_start */
+    void *progress_context;
 };
 
 /* `engine` must not move afterwards. Call engine_stop whether or not this succeeds. */
@@ -24,6 +27,16 @@ struct read_ahead {
 /* Gives all `size` bytes, which must lie inside the file, or fails. `ahead` may be NULL. */
 bool engine_read(const struct engine *engine, const struct node *file, uint64_t offset, size_t size,
                  void *out, struct read_ahead *ahead, struct error *error);
+
+/* Runs jobs 0 to count - 1 on the engine's threads, mostly in order on each, until one fails. */
+struct sweep_worker {
+    void *buffer; /* of SWEEP_BUFFER_BYTES */
+    struct read_ahead ahead;
+};
+enum { SWEEP_BUFFER_BYTES = 1 << 20 };
+typedef bool sweep_job(void *context, uint64_t index, struct sweep_worker *worker, struct error *error);
+bool engine_share(const struct engine *engine, uint64_t count, sweep_job *job, void *context,
+                  struct error *error);
 
 /* Rebuilds a whole file on the engine's threads, and hands it to `sink` in chunks, in no fixed order.
  * `sink` may be NULL, to learn only whether every byte can be given. */

@@ -1,21 +1,18 @@
-/* Shares a whole file among threads. Each works forward through a long range of its own, which suits
- * read-ahead and compressed sources, and one that runs out takes half of the longest that is left. */
+/* Shares a whole file, or any row of jobs, among threads. Each works forward through a long range of its own,
+ * which suits read-ahead and compressed sources, and one that runs out takes half of the longest that is
+ * left. */
 #include "engine/engine.h"
 
 #include "base/parallel.h"
 
 #include <stdlib.h>
 
-enum { CHUNK_BYTES = 1 << 20 };
-
 struct share {
     uint64_t next, end; /* in chunks */
 };
 
 struct sweep {
-    const struct engine *engine;
-    const struct node *file;
-    engine_sink *sink;
+    sweep_job *job;
     void *context;
     size_t count;
     pthread_mutex_t lock;
@@ -50,29 +47,46 @@ static bool take_chunk(struct sweep *sweep, struct share *own, bool has_failed, 
 static bool work_through(void *context, size_t index, struct error *error)
 {
     struct sweep *sweep = context;
-    struct read_ahead ahead = { 0 };
-    void *buffer = aligned_alloc(4096, CHUNK_BYTES);
-    bool is_good = buffer || error_set(error, ERROR_SYSTEM, "out of memory");
-    for (uint64_t chunk; take_chunk(sweep, &sweep->shares[index], !is_good, &chunk);) {
-        uint64_t offset = chunk * CHUNK_BYTES, size = min_u64(CHUNK_BYTES, sweep->file->size - offset);
-        is_good = engine_read(sweep->engine, sweep->file, offset, size, buffer, &ahead, error) &&
-                  (!sweep->sink || sweep->sink(sweep->context, offset, buffer, size, error));
-    }
-    free(buffer);
+    struct sweep_worker worker = { .buffer = aligned_alloc(4096, SWEEP_BUFFER_BYTES) };
+    bool is_good = worker.buffer || error_set(error, ERROR_SYSTEM, "out of memory");
+    for (uint64_t chunk; take_chunk(sweep, &sweep->shares[index], !is_good, &chunk);)
+        is_good = sweep->job(sweep->context, chunk, &worker, error);
+    free(worker.buffer);
     return is_good;
+}
+
+bool engine_share(const struct engine *engine, uint64_t count, sweep_job *job, void *context,
+                  struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct sweep sweep = { job,  context, min_u64(engine->threads, count), PTHREAD_MUTEX_INITIALIZER,
+                           NULL, false };
+    if (!(sweep.shares = arena_array(&scratch, sweep.count, sizeof *sweep.shares, error)))
+        return false;
+    for (size_t i = 0; i < sweep.count; i++)
+        sweep.shares[i] = (struct share){ count * i / sweep.count, count * (i + 1) / sweep.count };
+    return parallel_run(sweep.count, engine->threads, work_through, &sweep, error);
+}
+
+struct file_sweep {
+    const struct engine *engine;
+    const struct node *file;
+    engine_sink *sink;
+    void *context;
+};
+
+static bool rebuild_chunk(void *context, uint64_t chunk, struct sweep_worker *worker, struct error *error)
+{
+    const struct file_sweep *sweep = context;
+    uint64_t offset = chunk * SWEEP_BUFFER_BYTES,
+             size = min_u64(SWEEP_BUFFER_BYTES, sweep->file->size - offset);
+    return engine_read(sweep->engine, sweep->file, offset, size, worker->buffer, &worker->ahead, error) &&
+           (!sweep->sink || sweep->sink(sweep->context, offset, worker->buffer, size, error));
 }
 
 bool engine_sweep(const struct engine *engine, const struct node *file, engine_sink *sink, void *context,
                   struct error *error)
 {
-    CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    uint64_t chunks = divide_up(file->size, CHUNK_BYTES);
-    struct sweep sweep = {
-        engine, file, sink, context, min_u64(engine->threads, chunks), PTHREAD_MUTEX_INITIALIZER, NULL, false
-    };
-    if (!(sweep.shares = arena_array(&scratch, sweep.count, sizeof *sweep.shares, error)))
-        return false;
-    for (size_t i = 0; i < sweep.count; i++)
-        sweep.shares[i] = (struct share){ chunks * i / sweep.count, chunks * (i + 1) / sweep.count };
-    return parallel_run(sweep.count, engine->threads, work_through, &sweep, error);
+    struct file_sweep sweep = { engine, file, sink, context };
+    return engine_share(engine, divide_up(file->size, SWEEP_BUFFER_BYTES), rebuild_chunk, &sweep, error);
 }

@@ -8,16 +8,22 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-struct output {
+struct writer {
     const struct export_job *job;
-    const char *target, *name;
+    const char *target;
+    struct progress progress;
+};
+
+struct output {
+    struct writer *writer;
+    const char *name;
     int descriptor;
 };
 
 static bool write_failed(const struct output *output, struct error *error)
 {
     bool is_full = errno == ENOSPC || errno == EDQUOT;
-    error_errno(error, "cannot write %s/%s", output->target, output->name);
+    error_errno(error, "cannot write %s/%s", output->writer->target, output->name);
     return is_full &&
            error_hint(error,
                       "Nothing was left behind. Free some space, or mount the checkpoint, which needs none.");
@@ -26,9 +32,9 @@ static bool write_failed(const struct output *output, struct error *error)
 static bool write_chunk(void *context, uint64_t offset, const void *bytes, size_t size, struct error *error)
 {
     const struct output *output = context;
-    if (*output->job->is_interrupted)
+    if (*output->writer->job->is_interrupted)
         return error_set(error, ERROR_SYSTEM, "%s: the export was interrupted, and left nothing behind",
-                         output->target);
+                         output->writer->target);
     for (size_t done = 0; done < size;) {
         ssize_t written =
             pwrite(output->descriptor, (const char *)bytes + done, size - done, (off_t)(offset + done));
@@ -38,19 +44,19 @@ static bool write_chunk(void *context, uint64_t offset, const void *bytes, size_
     }
     /* Starts the disk now, so that the final flush has little left to wait for. */
     sync_file_range(output->descriptor, (off_t)offset, (off_t)size, SYNC_FILE_RANGE_WRITE);
+    progress_advance(&output->writer->progress, size);
     return true;
 }
 
-static bool write_file(const struct export_job *job, const char *target, int folder, const struct node *file,
-                       struct error *error)
+static bool write_file(struct writer *writer, int folder, const struct node *file, struct error *error)
 {
     CLEANUP(descriptor_close)
     int descriptor =
-        openat(folder, file->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, job->readable | S_IWUSR);
-    struct output output = { job, target, file->name, descriptor };
+        openat(folder, file->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, writer->job->readable | S_IWUSR);
+    struct output output = { writer, file->name, descriptor };
     if (descriptor < 0 || ftruncate(descriptor, (off_t)file->size) != 0)
         return write_failed(&output, error);
-    return engine_sweep(job->engine, file, write_chunk, &output, error) &&
+    return engine_sweep(writer->job->engine, file, write_chunk, &output, error) &&
            (fsync(descriptor) == 0 || write_failed(&output, error));
 }
 
@@ -59,23 +65,22 @@ static mode_t folder_mode(mode_t readable)
     return readable | readable >> 2 | S_IWUSR;
 }
 
-static bool write_folder(const struct export_job *job, const char *target, int folder,
-                         const struct node *node, struct error *error)
+static bool write_folder(struct writer *writer, int folder, const struct node *node, struct error *error)
 {
     vector_each (each, &node->children) {
         const struct node *child = *each;
-        if (child->kind == NODE_FILE && !write_file(job, target, folder, child, error))
+        if (child->kind == NODE_FILE && !write_file(writer, folder, child, error))
             return false;
         if (child->kind != NODE_FOLDER || child->is_hidden)
             continue;
         CLEANUP(descriptor_close)
-        int inner = mkdirat(folder, child->name, folder_mode(job->readable)) == 0
+        int inner = mkdirat(folder, child->name, folder_mode(writer->job->readable)) == 0
                         ? openat(folder, child->name, O_RDONLY | O_DIRECTORY | O_CLOEXEC)
                         : -1;
-        if (inner >= 0 && !write_folder(job, target, inner, child, error))
+        if (inner >= 0 && !write_folder(writer, inner, child, error))
             return false;
         if (inner < 0 || fsync(inner) != 0)
-            return write_failed(&(struct output){ job, target, child->name, -1 }, error);
+            return write_failed(&(struct output){ writer, child->name, -1 }, error);
     }
     return true;
 }
@@ -84,7 +89,7 @@ static uint64_t total_bytes(const struct node *node)
 {
     uint64_t total = node->size;
     vector_each (child, &node->children)
-        total += total_bytes(*child);
+        total += (*child)->is_hidden ? 0 : total_bytes(*child);
     return total;
 }
 
@@ -124,7 +129,11 @@ bool export_folder(const struct export_job *job, const char *target, struct erro
                   staging.target);
         return error_hint(error, "Name a folder outside %s.", job->checkpoint);
     }
-    return staging_begin(&staging, error) && check_room(&staging, total_bytes(job->root), error) &&
-           write_folder(job, staging.target, staging.folder, job->root, error) &&
+    uint64_t bytes = total_bytes(job->root);
+    struct writer writer = { job,
+                             staging.target,
+                             { job->engine->on_progress, job->engine->progress_context, bytes, 0 } };
+    return staging_begin(&staging, error) && check_room(&staging, bytes, error) &&
+           write_folder(&writer, staging.folder, job->root, error) &&
            staging_commit(&staging, apply_umask(&staging, folder_mode(job->readable)), error);
 }

@@ -10,10 +10,12 @@
 bool optimizer_state_excuse(struct loader *loader, bool is_read)
 {
     struct catalog *catalog = loader->catalog;
-    if (!is_read && !catalog->state_lost)
-        catalog->state_lost = arena_string(loader->arena, loader->error->message,
-                                           strlen(loader->error->message), loader->error);
-    return is_read || catalog->state_lost;
+    if (is_read || catalog->state_lost)
+        return true;
+    catalog->evidence.state_error = loader->error->kind;
+    catalog->state_lost =
+        arena_string(loader->arena, loader->error->message, strlen(loader->error->message), loader->error);
+    return catalog->state_lost != NULL;
 }
 
 const struct array *optimizer_state_plain_tensor(void *context, const struct value *value)

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "catalog/sample.h"
 #include "container/torch_tensor.h"
+#include "format/replicas.h"
 
 #include <string.h>
 
@@ -53,9 +54,16 @@ bool joiner_add(struct joiner *joiner, struct sliced_state *state, const char *n
     return vector_push(scratch, &tensor->slices, slice, error);
 }
 
+static bool keep_evidence(struct joiner *joiner, struct repeat repeat)
+{
+    return replicas_add(joiner->loader,
+                        (struct replica){ repeat.name, repeat.first.values, repeat.second.values, false });
+}
+
 bool joiner_expect_equal(struct joiner *joiner, struct repeat repeat)
 {
-    return vector_push(&joiner->scratch, &joiner->repeats, repeat, joiner->loader->error);
+    return keep_evidence(joiner, repeat) &&
+           vector_push(&joiner->scratch, &joiner->repeats, repeat, joiner->loader->error);
 }
 
 static bool expect_copy(struct joiner *joiner, struct repeat repeat)
@@ -65,7 +73,8 @@ static bool expect_copy(struct joiner *joiner, struct repeat repeat)
     if (!count && (!(count = arena_new(&joiner->scratch, unsigned, error)) ||
                    !map_put(&joiner->comparisons, &joiner->scratch, repeat.second.path, count, error)))
         return false;
-    return (*count)++ >= COPIES_COMPARED_PER_FILE || joiner_expect_equal(joiner, repeat);
+    return (*count)++ < COPIES_COMPARED_PER_FILE ? joiner_expect_equal(joiner, repeat)
+                                                 : keep_evidence(joiner, repeat);
 }
 
 /* Gives one slice for each rank, all of one shape. */

@@ -1,4 +1,5 @@
 #include "cli.h"
+#include "progress_bar.h"
 #include "server.h"
 
 #include <errno.h>
@@ -38,6 +39,7 @@ static int run_export(struct invocation *invocation)
 {
     struct ckptfs_error error;
     invocation->options.hides_other_views = true;
+    progress_bar_start(&invocation->options, "exporting");
     invocation->options.hides_param_groups |= !invocation->wants_param_groups;
     OPENED *checkpoint = exporting = ckptfs_open(invocation->operands[0], &invocation->options, &error);
     if (!checkpoint)
@@ -46,6 +48,7 @@ static int run_export(struct invocation *invocation)
     handle_stop_signals(interrupt_export);
     bool is_done = ckptfs_export(checkpoint, invocation->operands[1], &error);
     handle_stop_signals(SIG_DFL);
+    progress_bar_end();
     if (is_done) {
         report_checkpoint(checkpoint, invocation->operands[1]);
         return CKPTFS_OK;

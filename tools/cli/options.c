@@ -154,7 +154,7 @@ static const struct setting settings[] = {
       "FUSE's options and those above, as in -o allow_other,dtype=bf16" },
     { "param-groups", NULL, 0, EXPORT, set_flag, FIELD(wants_param_groups), "also write param_groups/" },
     { "json", NULL, 0, INFO | VERIFY | DIFF, set_flag, FIELD(wants_json), "print JSON" },
-    { "tensors", NULL, 0, INFO, set_flag, FIELD(wants_tensors), "list every tensor" },
+    { "tensors", NULL, 0, INFO | DIFF, set_flag, FIELD(wants_tensors), "list every tensor" },
     { "help", NULL, 'h', ALL, set_flag, FIELD(wants_help), "show this help" },
     { "version", NULL, 'V', ALL, set_flag, FIELD(wants_version),
       "show the version, and the instruction set in use" },

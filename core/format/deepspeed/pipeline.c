@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "catalog/sample.h"
+#include "format/replicas.h"
 
 #include <string.h>
 
@@ -87,6 +88,10 @@ bool zero_merge_tied_layers(struct slice *slice)
                          shape_equals(&(*entry)->values->shape, &(*tied)->values->shape);
             if (match &&
                 !array_samples_match((*tied)->values, (*entry)->values, loader->read, &match, loader->error))
+                return false;
+            if (match && (*tied)->working_copy &&
+                !replicas_add(loader, (struct replica){ (*tied)->name, (*entry)->values,
+                                                        (*tied)->working_copy, false }))
                 return false;
             if (match) {
                 (*tied)->working_copy = (*entry)->values;

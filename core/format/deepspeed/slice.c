@@ -2,6 +2,7 @@
 #include "format/deepspeed/zero.h"
 
 #include "base/text.h"
+#include "format/replicas.h"
 
 const struct value *zero_param_shapes(const struct slice *slice)
 {
@@ -37,8 +38,8 @@ bool zero_set_master(struct slice *slice, const char *name, const struct array *
     if (!tensor && slice->is_pipeline && !is_tied_layer)
         return error_set(error, ERROR_INCOMPLETE, "%s: the layer file that holds %s is missing",
                          slice->folder->path, name);
-    if (tensor && is_tied_layer)
-        return true; /* an earlier stage has the same master */
+    if (tensor && is_tied_layer) /* an earlier stage has the same master */
+        return replicas_add(slice->loader, (struct replica){ name, tensor->values, master, false });
     if (map_get(&slice->has_own_values, name))
         return error_set(error, ERROR_CORRUPT, "%s: %s has two places among the masters",
                          slice->model.file->path, name);

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "catalog/tiling.h"
+#include "format/replicas.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -20,7 +21,9 @@ struct joiner {
     struct map rules;
     int64_t vocabulary_size;
     size_t count;
-    const struct array **slices; /* of the tensor at hand */
+    const char *name; /* these three are of the tensor at hand */
+    bool is_buffer;
+    const struct array **slices;
 };
 
 /* AutoTP writes only ^<escaped name>$. Other writers' real expressions come with conventions of their own. */
@@ -147,6 +150,8 @@ static const struct array *join_affine(struct joiner *joiner, const struct value
                 return NULL;
         }
     }
+    if (!replicas_add_boxes(loader, joiner->name, &boxes, joiner->is_buffer))
+        return NULL;
     return array_from_boxes(joiner->slices[0]->dtype, &whole, &boxes, true, loader->arena, loader->error);
 }
 
@@ -183,6 +188,15 @@ static const struct array *join_sub_params(struct joiner *joiner, const struct r
     return array_concat(parts.items, parts.count, (unsigned)dimension, loader->arena, loader->error);
 }
 
+static const struct array *take_one_replica(struct joiner *joiner)
+{
+    for (size_t rank = 1; rank < joiner->count; rank++)
+        if (!replicas_add(joiner->loader, (struct replica){ joiner->name, joiner->slices[0],
+                                                            joiner->slices[rank], joiner->is_buffer }))
+            return NULL;
+    return joiner->slices[0];
+}
+
 static const struct array *join(struct joiner *joiner, const struct rule *rule)
 {
     struct loader *loader = joiner->loader;
@@ -191,7 +205,7 @@ static const struct array *join(struct joiner *joiner, const struct rule *rule)
     if (rule->affine_map)
         return join_affine(joiner, rule->affine_map);
     if (rule->is_replicated)
-        return joiner->slices[0];
+        return take_one_replica(joiner);
     if (rule->sub_params)
         return join_sub_params(joiner, rule);
     const struct array *whole =
@@ -233,7 +247,9 @@ static bool join_all(struct joiner *joiner, const struct value *info, const stru
     vector_each (each, &whole->tensors) {
         struct tensor *tensor = *each;
         const struct rule *rule = map_get(&joiner->rules, tensor->name);
-        rule = rule ? rule : map_get(buffers, tensor->name) ? &replicated : &by_rows;
+        joiner->name = tensor->name;
+        joiner->is_buffer = map_get(buffers, tensor->name) != NULL;
+        rule = rule ? rule : joiner->is_buffer ? &replicated : &by_rows;
         if (tensor->tied_to || !tensor->values)
             continue;
         if (!join_tensor(joiner, rule, catalogs, tensor, false) ||

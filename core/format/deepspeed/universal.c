@@ -151,6 +151,23 @@ static bool check_against_working_copies(struct masters *masters, const struct f
     return true;
 }
 
+static bool is_stand_in(const struct array *array)
+{
+    while (array->kind == ARRAY_VIEW)
+        array = array->view.source;
+    return array->kind == ARRAY_DEFERRED && array->deferred.resolve == not_yet_read;
+}
+
+/* The masters are saved once, so the slices' stand-ins for them are no copies. */
+static void forget_stand_ins(struct evidence *evidence)
+{
+    size_t kept = 0;
+    vector_each (replica, &evidence->replicas)
+        if (!is_stand_in(replica->copy))
+            evidence->replicas.items[kept++] = *replica;
+    evidence->replicas.count = kept;
+}
+
 bool zero_read_universal_masters(const struct slice *first)
 {
     struct loader *loader = first->loader;
@@ -174,5 +191,6 @@ bool zero_read_universal_masters(const struct slice *first)
         (loader->wants_state && !optimizer_state_excuse(loader, read_state(&masters, first))))
         return false;
     catalog_refresh_ties(catalog);
+    forget_stand_ins(&catalog->evidence);
     return check_against_working_copies(&masters, first->folder);
 }

@@ -47,6 +47,7 @@ bool masters_index(struct masters *masters, struct dcp *dcp, const struct settin
     bool is_quantized =
         settings_is_on(settings, "fp8_param_gather") || settings_is_on(settings, "fp4_param_gather");
     *masters = (struct masters){ .dcp = dcp, .comparisons_left = is_quantized ? 0 : MOST_COMPARISONS };
+    catalog->evidence.has_quantized_copies = is_quantized;
     vector_each (entry, &dcp->entries) {
         const char *weight = weight_key_of(*entry);
         has_state |= (*entry)->is_tensor && megatron_is_optimizer_key((*entry)->key);

@@ -38,7 +38,7 @@ struct dcp {
     array_list to_check;    /* the items that dcp_check_items opens */
     struct map seen;        /* the files and the ways of cutting that those stand for */
     uint64_t ranks, pieces;
-    bool is_per_rank;
+    bool is_per_rank, has_checked_files;
 };
 
 bool dcp_probe(const struct folder *folder);

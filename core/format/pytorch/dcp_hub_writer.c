@@ -2,6 +2,7 @@
 #include "base/text.h"
 #include "catalog/tiling.h"
 #include "container/safetensors.h"
+#include "format/replicas.h"
 #include "format/state_dict.h"
 
 static const char pattern[] = "shard-#-model-#-of-#.safetensors";
@@ -97,7 +98,8 @@ static bool load(struct loader *loader, const struct folder *folder)
         const struct array *values = array_from_boxes(pieces->boxes.items[0].values->dtype, &pieces->shape,
                                                       &pieces->boxes, true, loader->arena, loader->error);
         if (!catalog_add(loader->catalog, name_unwrap(pieces->name, &scratch, loader->error), values,
-                         loader->error))
+                         loader->error) ||
+            !replicas_add_boxes(loader, pieces->name, &pieces->boxes, true))
             return error_prefix(loader->error, "%s", folder->path);
     }
     loader->catalog->format = "DCP Hugging Face writer";

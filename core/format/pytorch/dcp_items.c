@@ -8,6 +8,7 @@
 #include "container/safetensors.h"
 #include "container/torch_file.h"
 #include "container/torch_tensor.h"
+#include "format/replicas.h"
 
 #include <stdlib.h>
 
@@ -36,11 +37,6 @@ static bool check_file(void *context, size_t index, struct error *error)
     return open_data_file(dcp, dcp->files.items[index], error) != NULL;
 }
 
-bool dcp_check_files(struct dcp *dcp)
-{
-    return parallel_run(dcp->files.count, IO_THREADS, check_file, dcp, dcp->loader->error);
-}
-
 static bool locate_archive(struct dcp *dcp, const struct dcp_place *place, struct blob *archive)
 {
     struct loader *loader = dcp->loader;
@@ -64,6 +60,28 @@ static bool locate_archive(struct dcp *dcp, const struct dcp_place *place, struc
                               .size = min_u64(frame.size, MAX_ELEMENTS) * MAX_ZSTD_RATIO,
                               .frame = arena_copy(loader->arena, &frame, sizeof frame, loader->error) };
     return archive->frame != NULL;
+}
+
+static bool keep_items(struct dcp *dcp)
+{
+    struct loader *loader = dcp->loader;
+    struct blob archive;
+    vector_each (entry, &dcp->entries)
+        vector_each (place, &(*entry)->places)
+            if (!locate_archive(dcp, place, &archive) ||
+                !vector_push(loader->arena, &loader->catalog->evidence.items, archive, loader->error))
+                return false;
+    return true;
+}
+
+bool dcp_check_files(struct dcp *dcp)
+{
+    if (dcp->has_checked_files)
+        return true;
+    dcp->has_checked_files =
+        parallel_run(dcp->files.count, IO_THREADS, check_file, dcp, dcp->loader->error) &&
+        (!dcp->loader->keeps_evidence || keep_items(dcp));
+    return dcp->has_checked_files;
 }
 
 const struct value *dcp_value(struct dcp *dcp, const struct dcp_entry *entry)
@@ -174,15 +192,11 @@ static const struct dcp_place *find_place(const struct dcp_entry *entry, const s
     return found;
 }
 
-static const struct array *read_chunk(struct dcp *dcp, const struct dcp_entry *entry, enum dtype dtype,
-                                      const struct value *corner_list, const struct shape *corner,
-                                      const struct shape *sizes)
+static const struct array *read_item(struct dcp *dcp, const struct dcp_entry *entry, enum dtype dtype,
+                                     const struct dcp_place *place, const struct shape *corner,
+                                     const struct shape *sizes)
 {
     struct loader *loader = dcp->loader;
-    const struct dcp_place *place = find_place(entry, corner_list);
-    if (!place)
-        return error_null(loader->error, ERROR_CORRUPT, "the metadata gives its piece at %s no place",
-                          shape_text(corner).text);
     struct item *item = arena_new(loader->arena, struct item, loader->error);
     if (!item || !locate_archive(dcp, place, &item->archive))
         return NULL;
@@ -198,6 +212,51 @@ static const struct array *read_chunk(struct dcp *dcp, const struct dcp_entry *e
           vector_push(&dcp->scratch, &dcp->to_check, array, loader->error)))
         return NULL;
     return array;
+}
+
+static bool has_empty_chunk(const struct dcp_entry *entry)
+{
+    struct error ignored;
+    struct shape sizes;
+    vector_each (chunk, &entry->chunks)
+        if (value_shape(value_get(*chunk, "sizes"), &sizes, &ignored) && !shape_count(&sizes))
+            return true;
+    return false;
+}
+
+/* With per-rank metadata, every rank that holds a chunk saves it. */
+static bool keep_replicas(struct dcp *dcp, const struct dcp_entry *entry, const struct dcp_place *place,
+                          const struct box *box)
+{
+    const char *address = arena_format(&dcp->scratch, dcp->loader->error, "%p", (const void *)place);
+    if (!address || map_get(&dcp->seen, address))
+        return address != NULL;
+    int64_t length = value_integer(value_get(place->storage, "length"), 0);
+    vector_each (other, &entry->places) {
+        if (other == place || compare_corners(other, place) != 0 ||
+            (value_integer(value_get(other->storage, "length"), 0) != length && has_empty_chunk(entry)))
+            continue;
+        const struct array *copy =
+            read_item(dcp, entry, box->values->dtype, other, &box->corner, &box->values->shape);
+        if (!replicas_add(dcp->loader, (struct replica){ entry->key, box->values, copy, true }))
+            return false;
+    }
+    return map_put(&dcp->seen, &dcp->scratch, address, address, dcp->loader->error);
+}
+
+static const struct array *read_chunk(struct dcp *dcp, const struct dcp_entry *entry, enum dtype dtype,
+                                      const struct value *corner_list, const struct shape *corner,
+                                      const struct shape *sizes)
+{
+    const struct dcp_place *place = find_place(entry, corner_list);
+    if (!place)
+        return error_null(dcp->loader->error, ERROR_CORRUPT, "the metadata gives its piece at %s no place",
+                          shape_text(corner).text);
+    struct box box = { read_item(dcp, entry, dtype, place, corner, sizes), *corner };
+    if (box.values && dcp->is_per_rank && dcp->loader->keeps_evidence &&
+        !keep_replicas(dcp, entry, place, &box))
+        return NULL;
+    return box.values;
 }
 
 /* torch misrecords only uneven cuts, and does so alike for every tensor that is cut alike. */

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "format/groups.h"
+#include "format/optimizer_state.h"
 #include "format/pytorch/dcp.h"
 #include "format/state_dict.h"
 
@@ -291,6 +292,35 @@ static bool cut_unit(struct expander *expander, const struct unit *unit, size_t 
     return true;
 }
 
+static bool cut_units(struct expander *expander)
+{
+    vector_each (unit, &expander->units) {
+        if (!cut_unit(expander, *unit, expander->loader->catalog->ranks))
+            return false;
+        (*unit)->flat->name = NULL;
+    }
+    return true;
+}
+
+/* verify can read a unit's values without knowing where each parameter starts. */
+static bool leave_units_whole(struct expander *expander)
+{
+    struct loader *loader = expander->loader;
+    if (!optimizer_state_excuse(loader, false))
+        return false;
+    vector_each (unit, &expander->units) {
+        struct tensor *flat = (*unit)->flat;
+        flat->is_own_parameter = true;
+        if (flat->name &&
+            !(flat->name = arena_format(loader->arena, loader->error, "%s (uncut)", flat->name)))
+            return false;
+    }
+    vector_each (tensor, &loader->catalog->tensors)
+        if (!(*tensor)->values->count) /* a parameter of which the first rank has no part */
+            (*tensor)->name = NULL;
+    return catalog_reindex(loader->catalog, loader->error);
+}
+
 bool flat_params_expand(struct loader *loader, const struct folder *folder, const struct map *plain)
 {
     CLEANUP(dcp_close) struct dcp dcp = { 0 };
@@ -298,12 +328,11 @@ bool flat_params_expand(struct loader *loader, const struct folder *folder, cons
     struct expander expander = { .loader = loader, .scratch = &scratch, .plain = plain };
     const struct value *optimizer;
     if (!dcp_open_optimizer(&dcp, loader, folder, "optimizer_0", &optimizer) || !find_units(&expander) ||
-        !read_optimizer(&expander, optimizer) || !join_named_parts(&expander) || !read_base(&expander))
+        !read_optimizer(&expander, optimizer))
         return error_prefix(loader->error, "%s", folder->path);
-    vector_each (unit, &expander.units) {
-        if (!cut_unit(&expander, *unit, loader->catalog->ranks))
-            return error_prefix(loader->error, "%s", folder->path);
-        (*unit)->flat->name = NULL;
-    }
-    return catalog_reindex(loader->catalog, loader->error) && dcp_read_optimizer(&dcp, loader, optimizer);
+    if (join_named_parts(&expander) && read_base(&expander) && cut_units(&expander))
+        return catalog_reindex(loader->catalog, loader->error) && dcp_read_optimizer(&dcp, loader, optimizer);
+    if (loader->keeps_evidence && loader->error->kind == ERROR_UNSUPPORTED)
+        return leave_units_whole(&expander);
+    return error_prefix(loader->error, "%s", folder->path);
 }

@@ -3,7 +3,9 @@
 #include "base/text.h"
 #include "container/torch_file.h"
 #include "container/torch_tensor.h"
+#include "format/optimizer_state.h"
 #include "format/pytorch/rank_merger.h"
+#include "format/replicas.h"
 
 static const char verl_pattern[] = "model_world_size_#_rank_#.pt",
                   local_pattern[] = "pytorch_model_fsdp_rank#.bin";
@@ -35,6 +37,13 @@ static bool add_sharded(struct merger *merger, size_t rank, const struct state_e
     return true;
 }
 
+static bool keep_replica(struct loader *loader, const struct state_entry *entry, const struct array *original)
+{
+    return !loader->keeps_evidence || !original ||
+           replicas_add(loader, (struct replica){ entry->name, original,
+                                                  optimizer_state_plain_tensor(loader, entry->value), true });
+}
+
 static bool keep_part(struct merger *merger, const struct state_entry *entry)
 {
     struct loader *loader = merger->loader;
@@ -42,8 +51,10 @@ static bool keep_part(struct merger *merger, const struct state_entry *entry)
     const struct tensor *tensor = catalog_find(loader->catalog, entry->name);
     struct plain_tensor *plain = map_get(&merger->plain, entry->name);
     struct stored_tensor stored;
+    if (plain && (uint64_t)merger->group_rank < plain->parts.count)
+        return keep_replica(loader, entry, plain->parts.items[merger->group_rank]);
     if (!tensor || (plain && (int64_t)plain->parts.count != merger->group_rank))
-        return true; /* a setting, or a replica */
+        return true; /* a setting, or a part that the first sharding group lacks */
     if (!plain && (!(plain = arena_new(scratch, struct plain_tensor, loader->error)) ||
                    !map_put(&merger->plain, scratch, tensor->name, plain, loader->error)))
         return false;
@@ -55,6 +66,14 @@ static bool keep_part(struct merger *merger, const struct state_entry *entry)
     vector_each (storage, &merger->flat_storages)
         plain->is_view_of_flat |= blob_same(storage, &stored.blob);
     return vector_push(scratch, &plain->parts, part, loader->error);
+}
+
+static bool keep_plain(struct merger *merger, size_t rank, const struct state_entry *entry)
+{
+    if (merger->has_flat_params)
+        return keep_part(merger, entry);
+    const struct tensor *tensor = catalog_find(merger->loader->catalog, entry->name);
+    return rank == 0 || !tensor || keep_replica(merger->loader, entry, tensor->values);
 }
 
 static bool visit_rank(void *context, size_t rank, const struct torch_file *file, struct error *error)
@@ -87,7 +106,7 @@ static bool visit_rank(void *context, size_t rank, const struct torch_file *file
         }
     }
     vector_each (entry, &model.entries)
-        if (merger->has_flat_params && !torch_is_wrapper(entry->value) && !keep_part(merger, entry))
+        if (!torch_is_wrapper(entry->value) && !keep_plain(merger, rank, entry))
             return error_prefix(error, "%s", entry->name);
     return true;
 }

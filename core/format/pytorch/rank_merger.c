@@ -1,6 +1,7 @@
 #include "format/pytorch/rank_merger.h"
 
 #include "catalog/sample.h"
+#include "format/replicas.h"
 
 /* Where a mesh leaves ranks out, nothing says that they repeat it: they may hold other experts or layers. */
 static bool check_replica(struct rank_merger *merger, const char *name, const struct box *box)
@@ -76,6 +77,8 @@ bool rank_merger_finish(struct rank_merger *merger)
         if (!(tensor->values = array_from_boxes(tensor->working_dtype, &(*each)->shape, &(*each)->boxes, true,
                                                 loader->arena, loader->error)))
             return error_prefix(loader->error, "%s: %s", merger->family.folder->path, tensor->name);
+        if (!replicas_add_boxes(loader, tensor->name, &(*each)->boxes, false))
+            return false;
     }
     return true;
 }

@@ -9,6 +9,7 @@
 #include "container/torch_tensor.h"
 #include "format/groups.h"
 #include "format/optimizer_state.h"
+#include "format/replicas.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -21,6 +22,7 @@ struct saved_moment {
     const tensor_list *members;
     array_list plain_shards;
     int64_t step;
+    const struct file *step_file; /* NULL until a rank gives a step */
 };
 
 struct reader {
@@ -59,7 +61,8 @@ static struct saved_moment *find_moment(struct reader *reader, const struct valu
         return moment;
     struct saved_moment found = { .name = name,
                                   .key = name + strlen(name) - strlen(key),
-                                  .members = find_members(reader, entry) };
+                                  .members = find_members(reader, entry),
+                                  .step = NO_STEP };
     return found.members && (moment = arena_copy(reader->scratch, &found, sizeof found, error)) &&
                    map_put(&reader->by_name, reader->scratch, name, moment, error) &&
                    vector_push(reader->scratch, &reader->moments, moment, error)
@@ -79,6 +82,21 @@ static bool add_shard(struct reader *reader, size_t rank, struct saved_moment *m
     return shard && vector_push(reader->scratch, &moment->plain_shards, shard, reader->loader->error);
 }
 
+/* State that mixes two steps is of no use. */
+static bool take_step(struct reader *reader, struct saved_moment *moment, int64_t step,
+                      const struct file *file)
+{
+    if (step == NO_STEP)
+        return true;
+    if (moment->step_file && moment->step != step)
+        return error_set(reader->loader->error, ERROR_CORRUPT,
+                         "the state of %s is from step %" PRId64 ", but from step %" PRId64 " in %s",
+                         moment->members->items[0]->name, step, moment->step, moment->step_file->path);
+    moment->step = step;
+    moment->step_file = file;
+    return true;
+}
+
 static bool visit_rank(void *context, size_t rank, const struct torch_file *file, struct error *error)
 {
     struct reader *reader = context;
@@ -94,7 +112,8 @@ static bool visit_rank(void *context, size_t rank, const struct torch_file *file
             struct saved_moment *moment = find_moment(reader, value_key(states, i), key);
             if (!moment || !add_shard(reader, rank, moment, value_item(state, k)))
                 return error_prefix(error, "%s", key);
-            moment->step = has_step ? (int64_t)step : NO_STEP;
+            if (!take_step(reader, moment, has_step ? (int64_t)step : NO_STEP, file->file))
+                return false;
         }
     }
     return true;
@@ -113,6 +132,30 @@ static bool holds_exactly(const array_list *shards, uint64_t count)
     return false;
 }
 
+static bool keep_replicas(struct reader *reader, const struct saved_moment *moment, uint64_t count)
+{
+    const array_list *shards = &moment->plain_shards;
+    array_list originals = { 0 };
+    uint64_t total = 0, copies = 0;
+    /* A shard of a smaller tensor may be nothing but padding. */
+    if (!reader->loader->keeps_evidence || count < shards->count * shards->count)
+        return true;
+    vector_each (shard, shards) {
+        if (!(*shard)->count)
+            continue;
+        bool is_kept =
+            total < count || !originals.count
+                ? vector_push(reader->scratch, &originals, *shard, reader->loader->error)
+                : replicas_add(reader->loader,
+                               (struct replica){ moment->name, originals.items[copies++ % originals.count],
+                                                 *shard, false });
+        if (!is_kept)
+            return false;
+        total += (*shard)->count;
+    }
+    return true;
+}
+
 static const struct array *join_moment(struct reader *reader, const struct saved_moment *moment,
                                        size_t *members)
 {
@@ -126,7 +169,7 @@ static const struct array *join_moment(struct reader *reader, const struct saved
     vector_each (member, moment->members)
         count += (*member)->values->count;
     if (*members == 1 && shape_equals(&shards->items[0]->shape, &moment->members->items[0]->values->shape))
-        return shards->items[0];
+        return keep_replicas(reader, moment, count) ? shards->items[0] : NULL;
     /* FSDP1 saves a tied head as if it were a parameter of its own, but flattens it only once. */
     const struct tensor *last = moment->members->items[*members - 1];
     if (!holds_exactly(shards, count) && *members > 1 && text_ends_with(last->name, "lm_head.weight")) {
@@ -137,6 +180,8 @@ static const struct array *join_moment(struct reader *reader, const struct saved
         return error_null(loader->error, ERROR_UNSUPPORTED,
                           "the optimizer's shards of %s do not add up to it",
                           moment->members->items[0]->name);
+    if (!keep_replicas(reader, moment, count))
+        return NULL;
     return array_concat(shards->items, shards->count, 0, loader->arena, loader->error);
 }
 

@@ -1,0 +1,96 @@
+/* Pairs two models' tensors by name, and measures each pair. */
+#include "check/comparison.h"
+
+#include "check/elements.h"
+#include "check/spans.h"
+#include "container/json.h"
+#include "handle.h"
+
+struct comparison {
+    const struct model *first, *second;
+    struct arena *arena;
+    pair_list pairs;
+    struct change *changes; /* one for each span, so that they add up in a fixed order */
+    struct progress progress;
+};
+
+static bool list_pairs(struct comparison *comparison, struct error *error)
+{
+    const struct catalog *first = comparison->first->served, *second = comparison->second->served;
+    vector_each (tensor, &first->tensors) {
+        const struct tensor *other = catalog_find(second, (*tensor)->name);
+        struct pair pair = { .name = (*tensor)->name,
+                             .first = (*tensor)->values,
+                             .second = other ? other->values : NULL };
+        pair.is_measured = other && shape_equals(&pair.first->shape, &pair.second->shape) &&
+                           elements_parts(pair.first->dtype) == elements_parts(pair.second->dtype);
+        if (!vector_push(comparison->arena, &comparison->pairs, pair, error))
+            return false;
+    }
+    vector_each (tensor, &second->tensors) {
+        struct pair pair = { .name = (*tensor)->name, .second = (*tensor)->values };
+        if (!catalog_find(first, pair.name) &&
+            !vector_push(comparison->arena, &comparison->pairs, pair, error))
+            return false;
+    }
+    return true;
+}
+
+static bool measure_span(void *context, const struct span *span, struct error *error)
+{
+    struct comparison *comparison = context;
+    const struct pair *pair = &comparison->pairs.items[span->array];
+    const struct engine *first = &comparison->first->engine, *second = &comparison->second->engine;
+    struct operand a = { pair->first->dtype, span->buffer },
+                   b = { pair->second->dtype, span->buffer + BLOCK_BYTES };
+    struct change change = { 0 };
+    span_prefetch(span, first, pair->first);
+    span_prefetch(span, second, pair->second);
+    for (uint64_t at = span->first, count; at < span->end; at += count) {
+        count = min_u64(block_elements(a.dtype, b.dtype), span->end - at);
+        if (!first->backend->run(pair->first, at, count, span->buffer, error) ||
+            !second->backend->run(pair->second, at, count, span->buffer + BLOCK_BYTES, error))
+            return error_prefix(error, "%s", pair->name);
+        change_measure(&change, a, b, count);
+        progress_advance(&comparison->progress, count * (dtype_size(a.dtype) + dtype_size(b.dtype)));
+    }
+    comparison->changes[span->number] = change;
+    return true;
+}
+
+static bool measure_pairs(struct comparison *comparison, struct error *error)
+{
+    struct span_plan plan = { 0 };
+    vector_each (pair, &comparison->pairs) {
+        if (pair->is_measured)
+            comparison->progress.total_bytes += array_bytes(pair->first) + array_bytes(pair->second);
+        if (!span_plan_add(&plan, pair->is_measured ? pair->first->count : 0, comparison->arena, error))
+            return false;
+    }
+    if (!(comparison->changes = arena_array(comparison->arena, plan.total, sizeof(struct change), error)) ||
+        !span_plan_run(&plan, &comparison->first->engine, measure_span, comparison, error))
+        return false;
+    uint64_t span = 0;
+    for (size_t i = 0; i < plan.ends.count; i++)
+        for (; span < plan.ends.items[i]; span++)
+            change_add(&comparison->pairs.items[i].change, &comparison->changes[span]);
+    return true;
+}
+
+char *ckptfs_diff(struct ckptfs *first, struct ckptfs *second, struct ckptfs_error *published)
+{
+    CLEANUP(arena_destroy) struct arena arena = { 0 };
+    CLEANUP(json_free) cJSON *report = cJSON_CreateObject();
+    struct error error = { 0 };
+    struct comparison comparison = {
+        .first = &first->model,
+        .second = &second->model,
+        .arena = &arena,
+        .progress = { .listener = first->options.on_progress, .context = first->options.progress_context },
+    };
+    bool is_done = ((comparison.first->served && comparison.second->served) ||
+                    error_set(&error, ERROR_USAGE, "a run that is served lazily cannot be compared")) &&
+                   list_pairs(&comparison, &error) && measure_pairs(&comparison, &error) &&
+                   diff_report(&comparison.pairs, report, &error);
+    return handle_publish_json(is_done ? report : NULL, &error, published);
+}

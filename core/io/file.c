@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/uio.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -176,7 +177,11 @@ void *file_load(const struct file *file, uint64_t offset, uint64_t size, struct 
 
 void file_prefetch(const struct file *file, uint64_t offset, uint64_t size)
 {
-    if (file->descriptor >= 0 && size)
+    /* Advice costs a look at every page, so a range whose end is already cached gets none. */
+    char last;
+    if (file->descriptor >= 0 && size &&
+        preadv2(file->descriptor, &(struct iovec){ &last, 1 }, 1, (off_t)(offset + size - 1), RWF_NOWAIT) !=
+            1)
         posix_fadvise(file->descriptor, (off_t)offset, (off_t)size, POSIX_FADV_WILLNEED);
 }
 

@@ -153,7 +153,7 @@ static bool read_averaged(struct model *model, const char *source, struct error 
     if (options->tag || options->view > CKPTFS_VIEW_MASTER)
         return error_set(error, ERROR_USAGE,
                          "--average goes with neither --tag nor a view other than master");
-    if (!average_list_tags(source, options->average, &tags, &model->files, &model->arena, error) ||
+    if (!average_list_tags(source, options->average, &tags, &model->arena, error) ||
         !(model->earlier = arena_array(&model->arena, tags.count, sizeof *model->earlier, error)))
         return false;
     for (size_t i = 0; i < tags.count; i++) {

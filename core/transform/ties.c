@@ -98,7 +98,12 @@ static bool check_pair(const struct tier *tier, struct tie_pair *pair, enum decl
 static bool tie_pair(const struct tier *tier, const struct tie_pair *pair, enum declaration declaration)
 {
     struct tensor *copy = pair->copy, *original = pair->original;
-    original->group = original->group == NO_GROUP ? copy->group : original->group;
+    /* The optimizer may know the parameter by either name. */
+    if (original->group == NO_GROUP) {
+        original->group = copy->group;
+        original->position = copy->position;
+    }
+    original->state = original->state ? original->state : copy->state;
     original->tied_to = text_equals(original->tied_to, copy->name) ? NULL : original->tied_to;
     tensor_tie(copy, original);
     copy->is_restored_on_load = declaration != UNTIED;

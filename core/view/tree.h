@@ -23,8 +23,6 @@ struct node {
 
     uint64_t size;
     VECTOR(struct extent) extents; /* end to end, none empty */
-
-    const char *target;
 };
 
 /* `parent` is NULL for a root. Returns NULL if `name` is. */

@@ -264,6 +264,15 @@ def test_nan_is_counted_in_every_type(verify, tmp_path, dtype):
     assert "a.weight is NaN in 3 of 1001 values, first at [5]" in finding["message"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_lone_nan_is_found_in_every_position(verify, tmp_path, dtype):
+    state = {f"{index}.weight": torch.ones(300, dtype=dtype) for index in range(300)}
+    for index, tensor in enumerate(state.values()):
+        tensor[index] = math.nan
+    torch.save(state, tmp_path / "model.pt")
+    assert [finding["tensor"] for finding in verify(tmp_path / "model.pt")["findings"]] == list(state)
+
+
 def test_infinity_is_only_a_warning_in_a_buffer(verify, tmp_path):
     path, mask = tmp_path / "model.pt", torch.full((4, 4), -math.inf).triu(1)
     torch.save({"fc.weight": torch.ones(4), "attn.bias": mask}, path)

@@ -78,18 +78,40 @@ static inline int32_t larger(int32_t a, int32_t b)
     return a > b ? a : b;
 }
 
+static inline void add_to_lane(struct lanes *lanes, size_t lane, float first, float second)
+{
+    float difference = second - first;
+    lanes->squares[lane] += difference * difference;
+    lanes->first_squares[lane] += first * first;
+    lanes->largest[lane] = larger(lanes->largest[lane], magnitude_bits(difference));
+    lanes->largest_first[lane] = larger(lanes->largest_first[lane], magnitude_bits(first));
+    lanes->changed[lane] += magnitude_bits(difference) != 0;
+}
+
 /* Each lane sums by itself, in order, so the width of the machine's vectors changes nothing. */
-VECTORISED static struct lanes sum_tile(const float *restrict first, const float *restrict second)
+VECTORISED static struct lanes sum_f32_tile(const float *first, const float *second)
 {
     struct lanes lanes = { 0 };
     for (size_t row = 0; row < TILE_ELEMENTS; row += LANES)
+        for (size_t lane = 0; lane < LANES; lane++)
+            add_to_lane(&lanes, lane, first[row + lane], second[row + lane]);
+    return lanes;
+}
+
+static inline float from_high_half(uint32_t word)
+{
+    return (union f32_bits){ .bits = (int32_t)(word & 0xFFFF0000) }.number;
+}
+
+/* The usual type needs no pass to widen it: a word holds two elements, a shift and a mask away. */
+VECTORISED static struct lanes sum_bf16_tile(const loose_u32 *first, const loose_u32 *second)
+{
+    struct lanes lanes = { 0 };
+    for (size_t row = 0; row < TILE_ELEMENTS / 2; row += LANES)
         for (size_t lane = 0; lane < LANES; lane++) {
-            float a = first[row + lane], difference = second[row + lane] - a;
-            lanes.squares[lane] += difference * difference;
-            lanes.first_squares[lane] += a * a;
-            lanes.largest[lane] = larger(lanes.largest[lane], magnitude_bits(difference));
-            lanes.largest_first[lane] = larger(lanes.largest_first[lane], magnitude_bits(a));
-            lanes.changed[lane] += magnitude_bits(difference) != 0;
+            uint32_t a = first[row + lane], b = second[row + lane];
+            add_to_lane(&lanes, lane, from_high_half(a << 16), from_high_half(b << 16));
+            add_to_lane(&lanes, lane, from_high_half(a), from_high_half(b));
         }
     return lanes;
 }
@@ -111,7 +133,9 @@ static const float *widen(struct operand operand, float *room)
 static bool measure_tile(struct change *change, struct operand first, struct operand second)
 {
     _Alignas(64) float first_room[TILE_ELEMENTS], second_room[TILE_ELEMENTS];
-    struct lanes lanes = sum_tile(widen(first, first_room), widen(second, second_room));
+    struct lanes lanes = first.dtype == DTYPE_BF16 && second.dtype == DTYPE_BF16
+                             ? sum_bf16_tile(first.bytes, second.bytes)
+                             : sum_f32_tile(widen(first, first_room), widen(second, second_room));
     struct change tile = { 0 };
     int32_t largest = 0, largest_first = 0;
     for (size_t lane = 0; lane < LANES; lane++) {

@@ -77,11 +77,11 @@ static bool measure_pairs(struct comparison *comparison, struct error *error)
     return true;
 }
 
-char *ckptfs_diff(struct ckptfs *first, struct ckptfs *second, struct ckptfs_error *published)
+char *ckptfs_diff(struct ckptfs *first, struct ckptfs *second, struct ckptfs_error *error)
 {
     CLEANUP(arena_destroy) struct arena arena = { 0 };
     CLEANUP(json_free) cJSON *report = cJSON_CreateObject();
-    struct error error = { 0 };
+    struct error failure = { 0 };
     struct comparison comparison = {
         .first = &first->model,
         .second = &second->model,
@@ -89,8 +89,8 @@ char *ckptfs_diff(struct ckptfs *first, struct ckptfs *second, struct ckptfs_err
         .progress = { .listener = first->options.on_progress, .context = first->options.progress_context },
     };
     bool is_done = ((comparison.first->served && comparison.second->served) ||
-                    error_set(&error, ERROR_USAGE, "a run that is served lazily cannot be compared")) &&
-                   list_pairs(&comparison, &error) && measure_pairs(&comparison, &error) &&
-                   diff_report(&comparison.pairs, report, &error);
-    return handle_publish_json(is_done ? report : NULL, &error, published);
+                    error_set(&failure, ERROR_USAGE, "a run that is served lazily cannot be compared")) &&
+                   list_pairs(&comparison, &failure) && measure_pairs(&comparison, &failure) &&
+                   diff_report(&comparison.pairs, report, &failure);
+    return handle_publish_json(is_done ? report : NULL, &failure, error);
 }

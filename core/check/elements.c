@@ -78,15 +78,21 @@ double elements_value(enum dtype dtype, const void *bytes, size_t index)
     }
 }
 
-enum { GROUP_WORDS = 64 };
+enum { LANES = 16, GROUP_WORDS = 4 * LANES };
 
 /* Adding one to a field of all ones carries out of it, for every element in a word at once. */
 VECTORISED static bool has_full_field(const loose_u32 *words, size_t groups, uint32_t fields)
 {
-    uint32_t lowest_bits = fields & ~(fields << 1), carries = 0;
-    for (size_t i = 0; i < groups * GROUP_WORDS; i++)
-        carries |= (words[i] & fields) + lowest_bits;
-    return carries & ~fields;
+    uint32_t lowest_bits = fields & ~(fields << 1), carries[LANES] = { 0 }, any = 0;
+    for (const loose_u32 *end = words + groups * GROUP_WORDS; words < end; words += GROUP_WORDS)
+        for (size_t lane = 0; lane < LANES; lane++)
+            carries[lane] |= ((words[lane] & fields) + lowest_bits) |
+                             ((words[lane + LANES] & fields) + lowest_bits) |
+                             ((words[lane + 2 * LANES] & fields) + lowest_bits) |
+                             ((words[lane + 3 * LANES] & fields) + lowest_bits);
+    for (size_t lane = 0; lane < LANES; lane++)
+        any |= carries[lane];
+    return any & ~fields;
 }
 
 bool elements_may_be_special(enum dtype dtype, const void *bytes, size_t count)

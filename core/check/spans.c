@@ -2,6 +2,8 @@
 
 #include "base/search.h"
 
+#include <sys/resource.h>
+
 bool span_plan_add(struct span_plan *plan, uint64_t count, struct arena *arena, struct error *error)
 {
     plan->total += divide_up(count, SPAN_ELEMENTS);
@@ -15,14 +17,30 @@ struct span_run {
     void *context;
 };
 
+/* Prefetching what is cached adds a quarter to the cost of reading it, and a thread that never sleeps is not
+ * waiting for storage. */
+static bool has_waited_lately(struct sweep_worker *worker)
+{
+    enum { PATIENCE_SPANS = 8 };
+    struct rusage usage = { 0 };
+    getrusage(RUSAGE_THREAD, &usage);
+    if (usage.ru_nvcsw != worker->waits)
+        worker->jobs_since_wait = 0;
+    else if (worker->jobs_since_wait < PATIENCE_SPANS)
+        worker->jobs_since_wait++;
+    worker->waits = usage.ru_nvcsw;
+    return worker->jobs_since_wait < PATIENCE_SPANS;
+}
+
 static bool run_span(void *context, uint64_t number, struct sweep_worker *worker, struct error *error)
 {
     const struct span_run *run = context;
     const struct span_plan *plan = run->plan;
     size_t array = find_end_after(plan->ends.items, plan->ends.count, number);
     uint64_t first = (number - (array ? plan->ends.items[array - 1] : 0)) * SPAN_ELEMENTS;
-    struct span span = { array, number, first, min_u64(first + SPAN_ELEMENTS, plan->counts.items[array]),
-                         worker->buffer };
+    struct span span = { array,          number,
+                         first,          min_u64(first + SPAN_ELEMENTS, plan->counts.items[array]),
+                         worker->buffer, has_waited_lately(worker) };
     return run->job(run->context, &span, error);
 }
 
@@ -35,7 +53,8 @@ bool span_plan_run(const struct span_plan *plan, const struct engine *engine, sp
 void span_prefetch(const struct span *span, const struct engine *engine, const struct array *array)
 {
     uint64_t first = span->first ? span->end : 0;
-    engine->backend->prefetch(array, first, min_u64(span->end + SPAN_ELEMENTS, array->count) - first);
+    if (span->wants_prefetch)
+        engine->backend->prefetch(array, first, min_u64(span->end + SPAN_ELEMENTS, array->count) - first);
 }
 
 uint64_t block_elements(enum dtype dtype, enum dtype other)

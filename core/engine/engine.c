@@ -92,7 +92,7 @@ static bool is_sequential(struct read_ahead *ahead, uint64_t offset, size_t size
     uint64_t expected = atomic_exchange(&ahead->expected, offset + size),
              slack = min_u64(8 * size, AHEAD_STEP_BYTES);
     if (offset <= expected + slack && expected <= offset + slack)
-        return (ahead->run_bytes += size) > SEQUENTIAL_BYTES;
+        return atomic_fetch_add(&ahead->run_bytes, size) + size > SEQUENTIAL_BYTES;
     ahead->run_bytes = 0;
     return false;
 }

@@ -32,6 +32,8 @@ bool engine_read(const struct engine *engine, const struct node *file, uint64_t 
 struct sweep_worker {
     void *buffer; /* of SWEEP_BUFFER_BYTES */
     struct read_ahead ahead;
+    long waits; /* how often its thread has slept, when that was last seen */
+    unsigned jobs_since_wait;
 };
 enum { SWEEP_BUFFER_BYTES = 1 << 20 };
 typedef bool sweep_job(void *context, uint64_t index, struct sweep_worker *worker, struct error *error);

@@ -3,6 +3,8 @@
 
 #include "base/shape.h"
 
+#include <stdatomic.h>
+
 typedef void progress_listener(void *context, uint64_t done_bytes, uint64_t total_bytes);
 
 struct progress {
@@ -14,7 +16,8 @@ struct progress {
 
 static inline void progress_advance(struct progress *progress, uint64_t bytes)
 {
-    if (progress->listener)
-        progress->listener(progress->context, min_u64(progress->done_bytes += bytes, progress->total_bytes),
-                           progress->total_bytes);
+    if (!progress->listener)
+        return;
+    uint64_t done_bytes = atomic_fetch_add(&progress->done_bytes, bytes) + bytes;
+    progress->listener(progress->context, min_u64(done_bytes, progress->total_bytes), progress->total_bytes);
 }

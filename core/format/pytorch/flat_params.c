@@ -219,8 +219,10 @@ static bool add_module_from_base(struct expander *expander, const char *path, co
                                         dot ? dot + 1 : (*tensor)->name);
         if (!name)
             return false;
-        if (catalog_find(loader->catalog, name) || !(unit = unit_of(expander, name)))
+        struct unit *own = catalog_find(loader->catalog, name) ? NULL : unit_of(expander, name);
+        if (!own)
             continue; /* a buffer */
+        unit = own;
         members[count++ % 2] = (struct member){ name, &(*tensor)->values->shape };
     }
     if (count == 2 && text_ends_with(members[0].name, ".bias")) {

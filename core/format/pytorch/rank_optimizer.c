@@ -265,7 +265,7 @@ static bool read_verl(struct reader *reader, const struct rank_merger *model, co
     size_t listed = value_length(value_get(groups_at(optimizer, 0), "params"));
     if (!list_positions(reader, model, false))
         return false;
-    bool has_tied_head = is_fsdp1 && listed + 1 == reader->positions.count &&
+    bool has_tied_head = is_fsdp1 && reader->positions.items && listed + 1 == reader->positions.count &&
                          text_ends_with(reader->positions.items[listed].items[0]->name, "lm_head.weight");
     reader->positions.count -= has_tied_head;
     if (is_fsdp1 && listed != reader->positions.count && !list_positions(reader, model, true))

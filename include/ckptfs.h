@@ -124,8 +124,8 @@ bool ckptfs_export(struct ckptfs *checkpoint, const char *folder, struct ckptfs_
 void ckptfs_interrupt(struct ckptfs *checkpoint);
 
 /* These read everything, and give what `ckptfs verify --json` and `ckptfs diff --json` print. The caller
- * frees it. */
-char *ckptfs_verify(struct ckptfs *checkpoint, struct ckptfs_error *error);
+ * frees it. To ckptfs_verify, a checkpoint that cannot be opened is a finding rather than a failure. */
+char *ckptfs_verify(const char *source, const struct ckptfs_options *options, struct ckptfs_error *error);
 char *ckptfs_diff(struct ckptfs *first, struct ckptfs *second, struct ckptfs_error *error);
 
 #endif

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
 
 import pytest
 from support import BINARY, SAMPLE, assert_weights, contents, wait_until
+from terminal import shown_on_terminal
 
 SOURCE = SAMPLE / "checkpoint"
 
@@ -85,3 +87,8 @@ def test_second_export_waits_its_turn_and_clears_a_killed_one(ckptfs, unfinished
     ckptfs("export", SOURCE, target)
     assert_weights(target)
     assert os.listdir(target.parent) == [target.name]
+
+
+def test_progress_shows_only_on_a_terminal(ckptfs, tmp_path):
+    assert "\r" not in ckptfs("export", SAMPLE / "checkpoint", tmp_path / "piped").stderr
+    assert re.search(r"\r\w+ \[", shown_on_terminal("export", SAMPLE / "checkpoint", tmp_path / "watched"))

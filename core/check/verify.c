@@ -1,5 +1,5 @@
 /* Runs the checks in order, and makes the report. */
-#include "ckptfs_verify.h"
+#include "ckptfs.h"
 
 #include "check/verification.h"
 #include "handle.h"
@@ -115,18 +115,7 @@ static char *verify_model(struct model *model, const char *source, const struct 
     return handle_publish_json(is_done ? report : NULL, &error, published);
 }
 
-char *ckptfs_verify(struct ckptfs *checkpoint, struct ckptfs_error *error)
-{
-    struct model *model = &checkpoint->model;
-    struct error failure = { 0 };
-    if (model->trained)
-        return verify_model(model, model->location.shards->path, &failure, error);
-    error_set(&failure, ERROR_USAGE, "a run that is served lazily cannot be verified");
-    return handle_publish_json(NULL, &failure, error);
-}
-
-char *ckptfs_verify_source(const char *source, const struct ckptfs_options *options,
-                           struct ckptfs_error *error)
+char *ckptfs_verify(const char *source, const struct ckptfs_options *options, struct ckptfs_error *error)
 {
     /* This view reads the optimizer's state and asks nothing of the base model. Only the catalog that comes
      * before it is wanted, so the view itself may fail. */

@@ -124,7 +124,10 @@ static bool start(struct model *model, const struct ckptfs_options *options, str
         options->threads ? options->threads : (unsigned)min_u64(parallel_processors(), MOST_DEFAULT_THREADS);
     *model = (struct model){ .options = options };
     file_set_init(&model->files);
-    return engine_start(&model->engine, &cpu_backend, threads, error);
+    bool is_started = engine_start(&model->engine, &cpu_backend, threads, error);
+    model->engine.on_progress = options->on_progress;
+    model->engine.progress_context = options->progress_context;
+    return is_started;
 }
 
 /* Stops at a run that is served lazily, and leaves `trained` NULL. */

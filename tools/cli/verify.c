@@ -1,4 +1,3 @@
-#include "ckptfs_verify.h"
 #include "outcome.h"
 #include "progress_bar.h"
 
@@ -42,6 +41,6 @@ int run_verify(struct invocation *invocation)
     if (invocation->options.average)
         return report(CKPTFS_USAGE, "an average has no files to verify; verify each of its checkpoints");
     progress_bar_start(&invocation->options, "verifying");
-    char *json = ckptfs_verify_source(invocation->operands[0], &invocation->options, &error);
+    char *json = ckptfs_verify(invocation->operands[0], &invocation->options, &error);
     return print_outcome(json, &error, invocation, "ok", print_verification);
 }

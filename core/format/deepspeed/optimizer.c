@@ -138,11 +138,15 @@ static bool read_mapping(struct slice *slice, const struct value *mapping, slot_
         if (!slot.name ||
             !shape_append(&slot.shape, value_integer(value_get(value_item(mapping, i), "numel"), -1), error))
             return false;
-        struct slot *last = slots->count ? &slots->items[slots->count - 1] : NULL;
-        slot.start = last ? last->start + last->shape.dims[0] : 0;
-        if (last && text_equals(last->name, slot.name))
-            last->shape.dims[0] += slot.shape.dims[0];
-        else if (!vector_push(slice->scratch, slots, slot, error))
+        if (slots->count) {
+            struct slot *last = &slots->items[slots->count - 1];
+            slot.start = last->start + last->shape.dims[0];
+            if (text_equals(last->name, slot.name)) {
+                last->shape.dims[0] += slot.shape.dims[0];
+                continue;
+            }
+        }
+        if (!vector_push(slice->scratch, slots, slot, error))
             return false;
     }
     return true;

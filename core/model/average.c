@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "format/run.h"
+#include "transform/transform.h"
 
 #include <string.h>
 
@@ -30,8 +31,9 @@ static bool list_last(const char *source, uint64_t wanted, text_list *tags, stru
     return true;
 }
 
-bool average_list_tags(const char *source, const char *spec, text_list *tags, struct arena *arena,
-                       struct error *error)
+/* `spec` is `last:N`, or names and steps between commas. */
+static bool list_tags(const char *source, const char *spec, text_list *tags, struct arena *arena,
+                      struct error *error)
 {
     uint64_t wanted;
     if (text_after(spec, "last:")) {
@@ -53,4 +55,55 @@ bool average_list_tags(const char *source, const char *spec, text_list *tags, st
         if (!item[size])
             return true;
     }
+}
+
+static struct catalog *weights_of(const struct model *model)
+{
+    return model->merged ? model->merged : model->trained;
+}
+
+bool average_read(struct model *model, const char *source, struct error *error)
+{
+    const struct ckptfs_options *options = model->options;
+    text_list tags = { 0 };
+    if (options->tag || options->view > CKPTFS_VIEW_MASTER)
+        return error_set(error, ERROR_USAGE,
+                         "--average goes with neither --tag nor a view other than master");
+    if (!list_tags(source, options->average, &tags, &model->arena, error) ||
+        !(model->earlier = arena_array(&model->arena, tags.count, sizeof *model->earlier, error)))
+        return false;
+    for (size_t i = 0; i < tags.count; i++) {
+        struct model *each = i + 1 < tags.count ? &model->earlier[model->earlier_count++] : model;
+        if ((each != model && !model_start(each, options, error)) ||
+            !model_read(each, source, tags.items[i], error))
+            return false;
+        text_append_item(model->averaged_tags, sizeof model->averaged_tags, tags.items[i]);
+        if (!each->trained)
+            return error_set(error, ERROR_UNSUPPORTED, "%s: %s is itself a run", source, tags.items[i]);
+        if (each != model && !model_complete(each, error))
+            return model_explain_base(each, error);
+    }
+    return true;
+}
+
+bool average_apply(struct model *model, struct error *error)
+{
+    struct catalog *mean = weights_of(model),
+                   **earlier = arena_array(&model->arena, model->earlier_count, sizeof *earlier, error);
+    if (!earlier)
+        return false;
+    if (model->adapter && !model->merged)
+        return error_set(
+            error, ERROR_USAGE,
+            "the mean of LoRA's factors is not that of the models, so --average needs --names hub");
+    for (size_t i = 0; i < model->earlier_count; i++)
+        earlier[i] = weights_of(&model->earlier[i]);
+    model->trained->state_lost = "an average has no optimizer state";
+    model->trained->groups.count = model->merged ? 0 : model->trained->groups.count;
+    return (transform_average(mean, earlier, model->earlier_count, model->engine.backend->run, error) ||
+            error_prefix(error, "%s", model->location.shards->path)) &&
+           catalog_note(
+               mean,
+               arena_format(&model->arena, error, "The weights are the mean of %s.", model->averaged_tags),
+               error);
 }

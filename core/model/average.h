@@ -1,8 +1,9 @@
-/* Which checkpoints of a run --average means. */
+/* --average: the mean of several checkpoints of a run. The last of them gives all but the weights. */
 #pragma once
 
-#include "base/arena.h"
+#include "model/model.h"
 
-/* The tags that `spec` stands for: `last:N`, or names and steps between commas. */
-bool average_list_tags(const char *source, const char *spec, text_list *tags, struct arena *arena,
-                       struct error *error);
+/* Reads the last checkpoint into `model`, and the others, whole, into its `earlier`. */
+bool average_read(struct model *model, const char *source, struct error *error);
+/* Replaces the weights of a model that is whole. */
+bool average_apply(struct model *model, struct error *error);

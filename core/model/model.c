@@ -1,7 +1,6 @@
 #include "model/model.h"
 
 #include "base/parallel.h"
-#include "base/text.h"
 #include "container/json.h"
 #include "io/path.h"
 #include "model/adaptation.h"
@@ -45,7 +44,7 @@ static void read_base(struct model *model)
         model->base = read_catalog(model, &hub_format, folder, NULL, &model->base_error);
 }
 
-static bool explain_missing_base(const struct model *model, struct error *error)
+bool model_explain_base(const struct model *model, struct error *error)
 {
     if (!strstr(error->hint, "--base") || model->base)
         return false;
@@ -109,7 +108,7 @@ static bool fill_from_base(struct model *model, struct error *error)
                           : transform_fill(model->trained, &base, error);
 }
 
-static bool complete(struct model *model, struct error *error)
+bool model_complete(struct model *model, struct error *error)
 {
     if (!fill_from_base(model, error))
         return error_prefix(error, "%s", model->location.shards->path);
@@ -118,7 +117,7 @@ static bool complete(struct model *model, struct error *error)
     return model_choose_config(model, error) && model_settle_names(model, error);
 }
 
-static bool start(struct model *model, const struct ckptfs_options *options, struct error *error)
+bool model_start(struct model *model, const struct ckptfs_options *options, struct error *error)
 {
     unsigned threads =
         options->threads ? options->threads : (unsigned)min_u64(parallel_processors(), MOST_DEFAULT_THREADS);
@@ -130,8 +129,7 @@ static bool start(struct model *model, const struct ckptfs_options *options, str
     return is_started;
 }
 
-/* Stops at a run that is served lazily, and leaves `trained` NULL. */
-static bool read_checkpoint(struct model *model, const char *source, const char *tag, struct error *error)
+bool model_read(struct model *model, const char *source, const char *tag, struct error *error)
 {
     const struct ckptfs_options *options = model->options;
     struct locate_request request = {
@@ -140,77 +138,20 @@ static bool read_checkpoint(struct model *model, const char *source, const char 
     if (!locate(&request, &model->location, &model->files, &model->arena, error))
         return false;
     return !model->location.format || (model_find_places(model, error) &&
-                                       (read_trained(model, error) || explain_missing_base(model, error)));
-}
-
-static struct catalog *weights_of(const struct model *model)
-{
-    return model->merged ? model->merged : model->trained;
-}
-
-/* Reads all the checkpoints to be averaged, the last of them into `model`. */
-static bool read_averaged(struct model *model, const char *source, struct error *error)
-{
-    const struct ckptfs_options *options = model->options;
-    text_list tags = { 0 };
-    if (options->tag || options->view > CKPTFS_VIEW_MASTER)
-        return error_set(error, ERROR_USAGE,
-                         "--average goes with neither --tag nor a view other than master");
-    if (!average_list_tags(source, options->average, &tags, &model->arena, error) ||
-        !(model->earlier = arena_array(&model->arena, tags.count, sizeof *model->earlier, error)))
-        return false;
-    for (size_t i = 0; i < tags.count; i++) {
-        struct model *each = i + 1 < tags.count ? &model->earlier[model->earlier_count++] : model;
-        if ((each != model && !start(each, options, error)) ||
-            !read_checkpoint(each, source, tags.items[i], error))
-            return false;
-        text_append_item(model->averaged_tags, sizeof model->averaged_tags, tags.items[i]);
-        if (!each->trained)
-            return error_set(error, ERROR_UNSUPPORTED, "%s: %s is itself a run", source, tags.items[i]);
-        if (each != model && !complete(each, error))
-            return explain_missing_base(each, error);
-    }
-    return true;
-}
-
-static bool average(struct model *model, struct error *error)
-{
-    struct catalog *mean = weights_of(model),
-                   **earlier = arena_array(&model->arena, model->earlier_count, sizeof *earlier, error);
-    if (!earlier)
-        return false;
-    if (model->adapter && !model->merged)
-        return error_set(
-            error, ERROR_USAGE,
-            "the mean of LoRA's factors is not that of the models, so --average needs --names hub");
-    for (size_t i = 0; i < model->earlier_count; i++)
-        earlier[i] = weights_of(&model->earlier[i]);
-    model->trained->state_lost = "an average has no optimizer state";
-    model->trained->groups.count = model->merged ? 0 : model->trained->groups.count;
-    return (transform_average(mean, earlier, model->earlier_count, model->engine.backend->run, error) ||
-            error_prefix(error, "%s", model->location.shards->path)) &&
-           catalog_note(
-               mean,
-               arena_format(&model->arena, error, "The weights are the mean of %s.", model->averaged_tags),
-               error);
-}
-
-bool model_complete(struct model *model, struct error *error)
-{
-    return complete(model, error) && (!model->options->average || average(model, error));
+                                       (read_trained(model, error) || model_explain_base(model, error)));
 }
 
 bool model_open(struct model *model, const char *source, const struct ckptfs_options *options,
                 struct error *error)
 {
-    if (!start(model, options, error) ||
-        !(options->average ? read_averaged(model, source, error)
-                           : read_checkpoint(model, source, options->tag, error)))
+    if (!model_start(model, options, error) ||
+        !(options->average ? average_read(model, source, error)
+                           : model_read(model, source, options->tag, error)))
         return false;
     if (!model->trained)
         return true;
     if (!model_build_views(model, error))
-        return explain_missing_base(model, error);
+        return model_explain_base(model, error);
     model->readable = model->files.readable;
     model->modified = model->files.newest;
     for (size_t i = 0; i < model->earlier_count; i++)

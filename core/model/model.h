@@ -60,6 +60,11 @@ struct model {
 bool model_open(struct model *model, const char *source, const struct ckptfs_options *options,
                 struct error *error);
 void model_close(struct model *model);
+/* The steps of model_open. model_read stops at a run that is served lazily, and leaves `trained` NULL. */
+bool model_start(struct model *model, const struct ckptfs_options *options, struct error *error);
+bool model_read(struct model *model, const char *source, const char *tag, struct error *error);
+/* If the failure asks for --base, says what is known of the base instead. Returns false. */
+bool model_explain_base(const struct model *model, struct error *error);
 /* Adds to `trained` what only the base has, chooses the config, and settles the names and ties. */
 bool model_complete(struct model *model, struct error *error);
 

@@ -1,6 +1,7 @@
 #include "model/views.h"
 
 #include "container/json.h"
+#include "model/average.h"
 
 #include <string.h>
 
@@ -120,6 +121,7 @@ bool model_build_views(struct model *model, struct error *error)
     model->is_whole = views[model->options->view].needs_whole_model;
     if (!(model->root = new_folder(model, error)) || !(model->companions = new_folder(model, error)) ||
         (model->is_whole && !model_complete(model, error)) ||
+        (model->options->average && !average_apply(model, error)) ||
         !(model->named = catalog_copy(model->merged ? model->merged : model->trained, error)))
         return false;
     if (model->is_whole && model->options->names == CKPTFS_NAMES_HUB && !model_give_hub_names(model, error))

@@ -1,9 +1,9 @@
 """Time ckptfs beside the usual converters and the machine's ceilings, and print a Markdown table.
 
-Sources are cached and outputs go to tmpfs. Times are medians, and a ratio with an x is our speed over
-theirs. Every export and mount is checked against digests from the live model. The exit status is 1
-if a row failed or its bytes were wrong; a missed target only shows in the table. An export's peak
-memory never reads lower than this program's own, about 20 MiB.
+Sources are cached and outputs go to tmpfs. Each time is the best of its runs, since noise only adds
+time, and a ratio with an x is our speed over theirs. Every export and mount is checked against digests
+from the live model. The exit status is 1 if a row failed or its bytes were wrong; a missed target only
+shows in the table. An export's peak memory never reads lower than this program's own, about 20 MiB.
 """
 
 import argparse

@@ -34,8 +34,10 @@ def install_package(inputs: Path, requirement: str) -> Path:
 
 
 def bring_into_cache(source: Path) -> None:
+    """Afresh, since the size of the kernel's cached pages, and so their speed, depends on who last read them."""
     buffer = bytearray(1 << 20)
     for path in filter(Path.is_file, source.rglob("*")):
         with path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             while file.readinto(buffer):
                 pass

@@ -31,6 +31,14 @@ class MountTimer:
         timer = self.subject.ckptfs.with_name("read-timer")
         self.samples[what, method].append(run([timer, method, folder / MODEL_FILE]).printed_seconds())
 
+    def time_fresh_copy(self, method: str) -> None:
+        """A page's second read moves it to the kernel's active list, which its later reads need not do."""
+        fresh = self.subject.empty_folder("copy")
+        shutil.copy(self.plain_folders["tmpfs"] / MODEL_FILE, fresh)
+        self.time_read("fresh, first", method, fresh)
+        self.time_read("fresh, second", method, fresh)
+        self.subject.unused_path("copy")
+
     def take_turn(self, method: str, check: bool) -> None:
         subject, folder = self.subject, self.folder
         with mounted(subject.command("mount", folder, self.dtype), [subject.ckptfs, "unmount", folder]) as mount:
@@ -44,6 +52,7 @@ class MountTimer:
                 check_bytes(folder / MODEL_FILE, subject.checkpoint, self.dtype)
         for place, plain_folder in self.plain_folders.items():
             self.time_read(place, method, plain_folder)
+        self.time_fresh_copy(method)
         with mounted([subject.ckptfs.with_name("idle-fuse"), str(size), folder], ["fusermount3", "-u", folder]):
             match_read_ahead(folder, self.read_ahead_kib)
             self.time_read("idle", method, folder)
@@ -55,9 +64,11 @@ class MountTimer:
             measure = f"first `{method}`, {label}"
             yield speed_line(measure, samples["first", method], idle, samples["idle", method], FIRST_READ_SHARE)
         for method in METHODS:
+            measure, ours = f"second `{method}`, {label}", samples["second", method]
+            fresh = samples["fresh, second", method]
+            yield speed_line(measure, ours, "second of a file on tmpfs", fresh, SECOND_READ_SHARE)
             for place in self.plain_folders:
-                measure, ours = f"second `{method}`, {label}", samples["second", method]
-                yield speed_line(measure, ours, f"cached file on {place}", samples[place, method], SECOND_READ_SHARE)
+                yield speed_line(measure, ours, f"well-read file on {place}", samples[place, method], SECOND_READ_SHARE)
         measure = f"mount returns, {label}"
         if converter:
             yield share_line(measure, self.mount_seconds, converter.label(), converter.seconds, MOUNT_SHARE)

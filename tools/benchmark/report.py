@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass
-from statistics import median
 
 HEADER = """\
 | input | measure | ckptfs | against | theirs | ratio | target | |
@@ -28,7 +27,7 @@ def progress(message: str) -> None:
 
 
 def seconds(samples: list[float]) -> str:
-    return f"{median(samples):#.3g} s"
+    return f"{min(samples):#.3g} s"
 
 
 def verdict(met: bool) -> str:
@@ -37,14 +36,14 @@ def verdict(met: bool) -> str:
 
 def speed_line(measure: str, ours: list[float], against: str, theirs: list[float], target: float | None = None) -> Line:
     """The ratio is our speed over theirs, so more is better."""
-    ratio = median(theirs) / median(ours)
+    ratio = min(theirs) / min(ours)
     judged = (f"≥ {target:g}x", verdict(ratio >= target)) if target else ()
     return Line(measure, seconds(ours), against, seconds(theirs), f"{ratio:.2f}x", *judged)
 
 
 def share_line(measure: str, ours: list[float], against: str, theirs: list[float], limit: float) -> Line:
     """The ratio is our time as a share of theirs."""
-    share = median(ours) / median(theirs)
+    share = min(ours) / min(theirs)
     judged = f"< {limit:.0%}", verdict(share < limit)
     return Line(measure, seconds(ours), against, seconds(theirs), f"{share:.2%}", *judged)
 

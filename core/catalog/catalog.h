@@ -5,6 +5,12 @@
 
 enum { NO_GROUP = -1, NO_STEP = -1 };
 
+/* Trainers save steps as floats too. NO_STEP for a number that counts none, such as NaN. */
+static inline int64_t step_from_number(double number)
+{
+    return number >= 0 && number < 1e18 ? (int64_t)number : NO_STEP;
+}
+
 struct tensor {
     const char *name;
     const struct array *values; /* at the highest precision saved; NULL while only a base model has them */

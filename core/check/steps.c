@@ -29,8 +29,7 @@ static struct step read_step(const struct verification *verification, const stru
     if (!stored || stored->count != 1 ||
         !verification->model->engine.backend->run(stored, 0, 1, &element, &ignored))
         return step;
-    double number = elements_value(stored->dtype, &element, 0);
-    step.number = number >= 0 && number < 1e18 ? (int64_t)number : NO_STEP;
+    step.number = step_from_number(elements_value(stored->dtype, &element, 0));
     step.path = array_origin_path(stored, 0);
     return step;
 }

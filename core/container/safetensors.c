@@ -134,3 +134,10 @@ bool safetensors_open(struct safetensors *opened, const struct file *file, uint6
     return (header && parse_header(opened, header, file, start + sizeof prefix + size, arena, error)) ||
            error_prefix(error, "%s", file->path);
 }
+
+bool safetensors_open_path(struct safetensors *opened, struct file_set *files, const char *path,
+                           struct arena *arena, struct error *error)
+{
+    const struct file *file = file_open(files, path, error);
+    return file && safetensors_open(opened, file, 0, arena, error);
+}

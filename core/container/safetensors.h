@@ -20,3 +20,6 @@ struct safetensors {
 /* The safetensors data runs from byte `start` to the end of the file. */
 bool safetensors_open(struct safetensors *opened, const struct file *file, uint64_t start,
                       struct arena *arena, struct error *error);
+/* For a file that holds safetensors data alone. */
+bool safetensors_open_path(struct safetensors *opened, struct file_set *files, const char *path,
+                           struct arena *arena, struct error *error);

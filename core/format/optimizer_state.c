@@ -36,8 +36,8 @@ bool optimizer_state_add(struct loader *loader, struct tensor *tensor, const cha
                tensor_add_moment(tensor, key, read(context, value), loader->arena, loader->error);
     struct parameter_state *state = tensor_state(tensor, loader->arena, loader->error);
     double step;
-    if (state && torch_number(value, &step) && step >= 0 && step < 1e18)
-        state->step = (int64_t)step;
+    if (state && torch_number(value, &step) && step_from_number(step) != NO_STEP)
+        state->step = step_from_number(step);
     return state && (value->kind != VALUE_STAND_IN || (state->step_tensor = read(context, value)));
 }
 

@@ -76,8 +76,7 @@ static bool take_resized_tables(struct model *model, struct error *error)
         return true;
     struct error ignored; /* the shards decide whether the checkpoint is whole */
     struct safetensors header;
-    const struct file *file = file_open(&model->files, path, &ignored);
-    if (!file || !safetensors_open(&header, file, 0, &scratch, &ignored))
+    if (!safetensors_open_path(&header, &model->files, path, &scratch, &ignored))
         return true;
     vector_each (entry, &header.entries)
         if (!take_resized_table(model, entry, error))

@@ -42,8 +42,7 @@ static bool keep_state(struct slice *slice, size_t rank, const struct array *mas
     if (!address || !map_put(slice->states, slice->scratch, address, part, error))
         return false;
     part->master = master;
-    part->step =
-        torch_number(value_get(state, "step"), &step) && step >= 0 && step < 1e18 ? (int64_t)step : NO_STEP;
+    part->step = torch_number(value_get(state, "step"), &step) ? step_from_number(step) : NO_STEP;
     for (size_t i = 0; i < value_pairs(state); i++) {
         const char *key = value_text(value_key(state, i));
         if (!key || text_equals(key, "step") || !torch_is_tensor(value_item(state, i)))

@@ -47,8 +47,7 @@ static bool add_file(struct collector *collector, const char *path)
 {
     struct loader *loader = collector->loader;
     struct safetensors header;
-    const struct file *file = file_open(loader->files, path, loader->error);
-    if (!file || !safetensors_open(&header, file, 0, collector->scratch, loader->error))
+    if (!safetensors_open_path(&header, loader->files, path, collector->scratch, loader->error))
         return false;
     vector_each (entry, &header.entries)
         if (!add_piece(collector, entry))

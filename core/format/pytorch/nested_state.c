@@ -205,7 +205,7 @@ int64_t nested_find_step(const struct value *root)
     for (size_t i = 0; i < COUNT_OF(holders); i++)
         if ((torch_number(value_get(holders[i], "global_step"), &step) ||
              torch_number(value_get(holders[i], "step"), &step)) &&
-            step >= 0 && step < 1e18)
-            return (int64_t)step;
+            step_from_number(step) != NO_STEP)
+            return step_from_number(step);
     return NO_STEP;
 }

@@ -103,8 +103,8 @@ static bool visit_rank(void *context, size_t rank, const struct torch_file *file
     const struct value *states = value_get(file->root, "state");
     for (size_t i = 0; i < value_pairs(states); i++) {
         const struct value *state = value_item(states, i);
-        double step;
-        bool has_step = torch_number(value_get(state, "step"), &step) && step >= 0 && step < 1e18;
+        double number;
+        int64_t step = torch_number(value_get(state, "step"), &number) ? step_from_number(number) : NO_STEP;
         for (size_t k = 0; k < value_pairs(state); k++) {
             const char *key = value_text(value_key(state, k));
             if (!key || text_equals(key, "step") || !torch_is_tensor(value_item(state, k)))
@@ -112,7 +112,7 @@ static bool visit_rank(void *context, size_t rank, const struct torch_file *file
             struct saved_moment *moment = find_moment(reader, value_key(states, i), key);
             if (!moment || !add_shard(reader, rank, moment, value_item(state, k)))
                 return error_prefix(error, "%s", key);
-            if (!take_step(reader, moment, has_step ? (int64_t)step : NO_STEP, file->file))
+            if (!take_step(reader, moment, step, file->file))
                 return false;
         }
     }

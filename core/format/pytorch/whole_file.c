@@ -15,8 +15,7 @@ static bool add_safetensors(struct state_dict *state, const char *path)
 {
     struct loader *loader = state->loader;
     struct safetensors header;
-    const struct file *file = file_open(loader->files, path, loader->error);
-    if (!file || !safetensors_open(&header, file, 0, state->scratch, loader->error))
+    if (!safetensors_open_path(&header, loader->files, path, state->scratch, loader->error))
         return false;
     vector_each (entry, &header.entries) {
         if (entry->is_slice && !shape_equals(&entry->corner, &(struct shape){ .rank = entry->corner.rank }))

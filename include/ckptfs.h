@@ -43,6 +43,8 @@ enum ckptfs_view {
     CKPTFS_VIEW_ADAPTER
 };
 
+enum ckptfs_device { CKPTFS_DEVICE_AUTO, CKPTFS_DEVICE_CPU, CKPTFS_DEVICE_CUDA };
+
 #define CKPTFS_NEVER_SPLIT UINT64_MAX
 
 /* Zero is the default of each. ckptfs(1) describes them. The texts must outlive the checkpoint. */
@@ -56,6 +58,9 @@ struct ckptfs_options {
     size_t also_count;
     uint64_t max_shard_bytes;
     unsigned threads;
+    enum ckptfs_device device;
+    unsigned cuda_index; /* with CKPTFS_DEVICE_CUDA: among the GPUs that CUDA_VISIBLE_DEVICES shows */
+    uint64_t gpu_memory_bytes;
     void (*on_progress)(void *context, uint64_t done_bytes, uint64_t total_bytes); /* from any thread */
     void *progress_context;
     bool hides_param_groups;
@@ -120,6 +125,10 @@ bool ckptfs_read(struct ckptfs_reader *reader, uint64_t offset, size_t *size, vo
 
 /* Writes the folder to disk. It appears whole and flushed, or not at all. */
 bool ckptfs_export(struct ckptfs *checkpoint, const char *folder, struct ckptfs_error *error);
+/* The same, as one task of srun, mpirun or torchrun: writes this task's share and waits for no other. The
+ * last to finish makes the folder appear, and is told so by `*is_complete`. */
+bool ckptfs_export_share(struct ckptfs *checkpoint, const char *folder, bool *is_complete,
+                         struct ckptfs_error *error);
 /* Makes a running export clean up and fail. Safe to call from a signal handler. */
 void ckptfs_interrupt(struct ckptfs *checkpoint);
 

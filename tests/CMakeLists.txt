@@ -1,3 +1,10 @@
+# A folder of tests with programs of its own.
+file(GLOB parts CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(part IN LISTS parts)
+    get_filename_component(part ${part} DIRECTORY)
+    add_subdirectory(${part})
+endforeach()
+
 pkg_check_modules(CMOCKA QUIET IMPORTED_TARGET cmocka)
 if(NOT CMOCKA_FOUND)
     message(STATUS "cmocka was not found, so the unit tests are not built")

@@ -72,9 +72,10 @@ static bool build_range(const void *engine, const struct node *file, uint64_t of
     return read_extents(engine, file, offset, offset + size, out, error);
 }
 
-bool engine_start(struct engine *engine, const struct backend *backend, unsigned threads, struct error *error)
+bool engine_start(struct engine *engine, const struct engine_settings *settings, struct error *error)
 {
-    *engine = (struct engine){ .backend = backend,
+    unsigned threads = settings->threads;
+    *engine = (struct engine){ .backend = &cpu_backend,
                                .threads = threads,
                                .prebuilder = prebuilder_new(build_range, engine, threads, error) };
     return engine->prebuilder != NULL;

@@ -5,6 +5,15 @@
 #include "engine/progress.h"
 #include "view/tree.h"
 
+enum engine_device { ENGINE_AUTO, ENGINE_CPU, ENGINE_CUDA };
+
+struct engine_settings {
+    unsigned threads;
+    enum engine_device device;
+    unsigned cuda_index;
+    uint64_t gpu_memory_bytes; /* or 0 for the default */
+};
+
 struct engine {
     const struct backend *backend;
     unsigned threads;
@@ -14,8 +23,7 @@ struct engine {
 };
 
 /* `engine` must not move afterwards. Call engine_stop whether or not this succeeds. */
-bool engine_start(struct engine *engine, const struct backend *backend, unsigned threads,
-                  struct error *error);
+bool engine_start(struct engine *engine, const struct engine_settings *settings, struct error *error);
 void engine_stop(struct engine *engine);
 
 /* One reader's progress through a file. Zero-initialise; threads may share it. */

@@ -123,7 +123,9 @@ bool model_start(struct model *model, const struct ckptfs_options *options, stru
         options->threads ? options->threads : (unsigned)min_u64(parallel_processors(), MOST_DEFAULT_THREADS);
     *model = (struct model){ .options = options };
     file_set_init(&model->files);
-    bool is_started = engine_start(&model->engine, &cpu_backend, threads, error);
+    struct engine_settings settings = { threads, (enum engine_device)options->device, options->cuda_index,
+                                        options->gpu_memory_bytes };
+    bool is_started = engine_start(&model->engine, &settings, error);
     model->engine.on_progress = options->on_progress;
     model->engine.progress_context = options->progress_context;
     return is_started;

@@ -21,7 +21,8 @@ struct invocation {
     const char **operands, **also, **fuse_options; /* each has room for all that the arguments hold */
     size_t operand_count, fuse_option_count;
     struct ckptfs_options options;
-    bool is_foreground, wants_param_groups, wants_json, wants_tensors, wants_help, wants_version;
+    bool is_foreground, is_distributed, wants_param_groups, wants_json, wants_tensors, wants_help,
+        wants_version;
 };
 
 struct command {
@@ -49,6 +50,7 @@ void report_checkpoint(const struct ckptfs *checkpoint, const char *target);
 void print_description(const char *json);
 
 int run_mount(struct invocation *invocation);
+int run_export(struct invocation *invocation);
 int run_program(struct invocation *invocation);
 int run_info(struct invocation *invocation);
 int run_verify(struct invocation *invocation);

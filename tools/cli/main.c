@@ -1,10 +1,8 @@
 #include "cli.h"
-#include "progress_bar.h"
 #include "server.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -14,49 +12,6 @@ static int run_unmount(struct invocation *invocation)
 {
     struct ckptfs_error error;
     return server_unmount(invocation->operands[0], &error) ? CKPTFS_OK : report_error(&error);
-}
-
-static struct ckptfs *volatile exporting;
-static volatile sig_atomic_t caught_signal;
-
-static void interrupt_export(int number)
-{
-    caught_signal = number;
-    ckptfs_interrupt(exporting);
-}
-
-static void handle_stop_signals(void (*handler)(int))
-{
-    static const int numbers[] = { SIGINT, SIGTERM, SIGHUP };
-    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
-        struct sigaction before;
-        if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN) /* as under nohup */
-            sigaction(numbers[i], &(struct sigaction){ .sa_handler = handler }, NULL);
-    }
-}
-
-static int run_export(struct invocation *invocation)
-{
-    struct ckptfs_error error;
-    invocation->options.hides_other_views = true;
-    progress_bar_start(&invocation->options, "exporting");
-    invocation->options.hides_param_groups |= !invocation->wants_param_groups;
-    OPENED *checkpoint = exporting = ckptfs_open(invocation->operands[0], &invocation->options, &error);
-    if (!checkpoint)
-        return report_error(&error);
-    signal(SIGXFSZ, SIG_IGN); /* a file size limit is then a failed write, which cleans up */
-    handle_stop_signals(interrupt_export);
-    bool is_done = ckptfs_export(checkpoint, invocation->operands[1], &error);
-    handle_stop_signals(SIG_DFL);
-    progress_bar_end();
-    if (is_done) {
-        report_checkpoint(checkpoint, invocation->operands[1]);
-        return CKPTFS_OK;
-    }
-    int status = report_error(&error);
-    if (caught_signal)
-        raise(caught_signal);
-    return status;
 }
 
 static const struct ckptfs_node *find_file(const struct ckptfs *checkpoint, const char *path)

@@ -96,6 +96,18 @@ static bool set_threads(struct invocation *invocation, void *field, char *value)
     return !*end && number >= 1 && number <= MAX_THREADS;
 }
 
+static bool set_device(struct invocation *invocation, void *field, char *value)
+{
+    if (strncmp(value, "cuda:", 5) != 0) {
+        invocation->options.cuda_index = 0;
+        return choose(value, (const char *const[]){ "auto", "cpu", "cuda", NULL }, field);
+    }
+    size_t digits = strspn(value + 5, "0123456789");
+    invocation->options.device = CKPTFS_DEVICE_CUDA;
+    invocation->options.cuda_index = (unsigned)strtoul(value + 5, NULL, 10);
+    return digits >= 1 && digits <= 4 && !value[5 + digits];
+}
+
 static bool set_positive(struct invocation *invocation, void *field, char *value)
 {
     char *end;
@@ -148,11 +160,17 @@ static const struct setting settings[] = {
     { "plain", NULL, 0, READERS, set_flag, FIELD(options.hides_param_groups), "hide param_groups/" },
     { "threads", "N", 0, READERS, set_threads, FIELD(options.threads),
       "how many threads rebuild bytes (one per processor, up to 16)" },
+    { "device", "auto|cpu|cuda[:N]", 0, READERS, set_device, FIELD(options.device),
+      "where bytes are rebuilt" },
+    { "gpu-memory", "SIZE", 0, READERS, set_size, FIELD(options.gpu_memory_bytes),
+      "the most GPU memory to work in (512MiB)" },
     { "foreground", NULL, 'f', MOUNT, set_flag, FIELD(is_foreground),
       "stay in the foreground, and log to standard error" },
     { "options", "OPTION,...", 'o', MOUNT, set_mount_options, 0,
       "FUSE's options and those above, as in -o allow_other,dtype=bf16" },
     { "param-groups", NULL, 0, EXPORT, set_flag, FIELD(wants_param_groups), "also write param_groups/" },
+    { "distributed", NULL, 0, EXPORT, set_flag, FIELD(is_distributed),
+      "write one share, as a task of srun, mpirun or torchrun" },
     { "json", NULL, 0, INFO | VERIFY | DIFF, set_flag, FIELD(wants_json), "print JSON" },
     { "tensors", NULL, 0, INFO | DIFF, set_flag, FIELD(wants_tensors), "list every tensor" },
     { "help", NULL, 'h', ALL, set_flag, FIELD(wants_help), "show this help" },

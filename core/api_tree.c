@@ -42,7 +42,9 @@ bool ckptfs_is_run(const struct ckptfs_node *folder)
 bool ckptfs_enter(const struct ckptfs_node *folder, struct ckptfs_error *error)
 {
     struct error failure = { 0 };
-    return !of_run(folder) || run_view_enter(of_run(folder), &failure) || handle_publish(&failure, error);
+    return (of_run(folder) ? run_view_enter(of_run(folder), &failure)
+                           : model_enter(inner(folder), &failure)) ||
+           handle_publish(&failure, error);
 }
 
 const struct ckptfs_node *ckptfs_lookup(const struct ckptfs_node *folder, const char *name)

@@ -96,7 +96,7 @@ bool ckptfs_reads_below(const struct ckptfs *checkpoint, const char *folder);
 const struct ckptfs_node *ckptfs_root(const struct ckptfs *checkpoint);
 /* Whether it is the root of a lazily served run: the one folder whose entries change. */
 bool ckptfs_is_run(const struct ckptfs_node *folder);
-/* Readies a folder to be looked into: polls a run, or opens one of its checkpoints for the first time. */
+/* Readies a folder to be looked into: polls a run, opens one of its checkpoints, or builds .ckptfs/. */
 bool ckptfs_enter(const struct ckptfs_node *folder, struct ckptfs_error *error);
 /* Takes an entered folder, and returns NULL if it has no such entry. A node stands for the same bytes for as
  * long as it is valid. */

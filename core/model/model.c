@@ -121,7 +121,7 @@ bool model_start(struct model *model, const struct ckptfs_options *options, stru
 {
     unsigned threads =
         options->threads ? options->threads : (unsigned)min_u64(parallel_processors(), MOST_DEFAULT_THREADS);
-    *model = (struct model){ .options = options };
+    *model = (struct model){ .options = options, .views_lock = PTHREAD_MUTEX_INITIALIZER };
     file_set_init(&model->files);
     struct engine_settings settings = { threads, (enum engine_device)options->device, options->cuda_index,
                                         options->gpu_memory_bytes };

@@ -18,6 +18,8 @@ struct view_status {
     const char *absence; /* why it is not there, or NULL */
 };
 
+enum trainer_file { TRAINER_STATE, TRAINER_RNG, TRAINER_SCALER, TRAINER_SCHEDULER, TRAINER_FILE_COUNT };
+
 struct model {
     const struct ckptfs_options *options;
     struct arena arena;
@@ -41,7 +43,11 @@ struct model {
     struct catalog *named;   /* `trained` under the names that were asked for */
     struct catalog *served;  /* what the top view holds */
     struct node *root, *companions;
-    VECTOR(struct view_status) views; /* those of .ckptfs/ */
+    const struct file *trainer_files[TRAINER_FILE_COUNT]; /* for resuming; NULL unless fit to serve */
+
+    pthread_mutex_t views_lock;       /* once the model is open, guards `arena` and these two */
+    struct node *hidden;              /* .ckptfs/, which is empty until it is entered */
+    VECTOR(struct view_status) views; /* those in it */
 
     struct adapter *adapter;  /* NULL unless PEFT trained one; and then: */
     struct catalog *as_saved; /* `trained` as the files have it, without the base model's weights */
@@ -67,6 +73,9 @@ bool model_read(struct model *model, const char *source, const char *tag, struct
 bool model_explain_base(const struct model *model, struct error *error);
 /* Adds to `trained` what only the base has, chooses the config, and settles the names and ties. */
 bool model_complete(struct model *model, struct error *error);
+
+/* views.c. Call before looking into any folder of a model, from any thread. */
+bool model_enter(const struct node *folder, struct error *error);
 
 /* surroundings.c */
 bool model_find_places(struct model *model, struct error *error);

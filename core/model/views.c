@@ -1,7 +1,9 @@
 #include "model/views.h"
 
 #include "container/json.h"
+#include "model/adaptation.h"
 #include "model/average.h"
+#include "model/resume/resume.h"
 
 #include <string.h>
 
@@ -100,20 +102,44 @@ static bool add_other_view(struct model *model, const struct view *view, struct 
            vector_push(&model->arena, &model->views, status, error);
 }
 
-/* It is the root's last child, so that a listing can stop at it. */
-static bool add_hidden_folder(struct model *model, struct error *error)
+/* Fills a folder of its own first, so that a failure leaves nothing behind. */
+static bool fill_hidden_folder(struct model *model, struct error *error)
 {
     struct arena *arena = &model->arena;
-    struct node *hidden = node_add(model->root, ".ckptfs", NODE_FOLDER, arena, error);
-    if (!hidden)
-        return false;
-    hidden->is_hidden = true;
+    struct node *filled = new_folder(model, error);
+    model->views.count = 0;
     for (const struct view *view = views;
-         !model->options->hides_other_views && view < views + COUNT_OF(views); view++)
-        if (view->path && !add_other_view(model, view, hidden, error))
+         filled && !model->options->hides_other_views && view < views + COUNT_OF(views); view++)
+        if (view->path && !add_other_view(model, view, filled, error))
             return false;
-    CLEANUP(json_free) cJSON *info = model_describe(model, false, error);
-    return info && node_add_text(hidden, "info.json", json_print(info, true, arena, error), arena, error);
+    CLEANUP(json_free) cJSON *info = filled ? model_describe(model, false, error) : NULL;
+    if (!info || !node_add_text(filled, "info.json", json_print(info, true, arena, error), arena, error))
+        return false;
+    model->hidden->children = filled->children;
+    model->hidden->children_by_name = filled->children_by_name;
+    return true;
+}
+
+bool model_enter(const struct node *folder, struct error *error)
+{
+    struct model *model = folder->owner;
+    if (folder != model->hidden)
+        return true;
+    pthread_mutex_lock(&model->views_lock);
+    bool is_filled = folder->children.count || fill_hidden_folder(model, error);
+    pthread_mutex_unlock(&model->views_lock);
+    return is_filled;
+}
+
+/* The other views cost several times what the model folder does, so they wait for their first use. Every file
+ * that they read is opened now, to be of the same save. */
+static bool add_hidden_folder(struct model *model, struct error *error)
+{
+    if (!(model->hidden = node_add(model->root, ".ckptfs", NODE_FOLDER, &model->arena, error)))
+        return false;
+    model->hidden->is_hidden = true;
+    bool has_more_settings_to_find = model->adapter && model->adapter->names.count > 1;
+    return (void)has_more_settings_to_find, model_enter(model->hidden, error);
 }
 
 bool model_build_views(struct model *model, struct error *error)
@@ -126,5 +152,7 @@ bool model_build_views(struct model *model, struct error *error)
         return false;
     if (model->is_whole && model->options->names == CKPTFS_NAMES_HUB && !model_give_hub_names(model, error))
         return error_prefix(error, "%s", model->location.shards->path);
+    if (model_needs_state(model))
+        resume_open_sources(model);
     return model_add_companions(model, error) && build_top(model, error) && add_hidden_folder(model, error);
 }

@@ -14,14 +14,16 @@ static int run_unmount(struct invocation *invocation)
     return server_unmount(invocation->operands[0], &error) ? CKPTFS_OK : report_error(&error);
 }
 
-static const struct ckptfs_node *find_file(const struct ckptfs *checkpoint, const char *path)
+static const struct ckptfs_node *find_file(const struct ckptfs *checkpoint, const char *path,
+                                           struct ckptfs_error *error)
 {
     const struct ckptfs_node *node = ckptfs_root(checkpoint);
     char *copy = strdup(path), *rest;
     struct stat status;
     for (const char *name = copy ? strtok_r(copy, "/", &rest) : NULL; name && node;
          name = strtok_r(NULL, "/", &rest))
-        node = strcmp(name, ".") == 0 ? node : ckptfs_lookup(node, name);
+        if (strcmp(name, ".") != 0)
+            node = ckptfs_enter(node, error) ? ckptfs_lookup(node, name) : NULL;
     free(copy);
     if (node)
         ckptfs_stat(node, &status);
@@ -31,12 +33,15 @@ static const struct ckptfs_node *find_file(const struct ckptfs *checkpoint, cons
 static int run_cat(struct invocation *invocation)
 {
     static char buffer[1 << 20];
-    struct ckptfs_error error;
+    struct ckptfs_error error = { 0 };
+    invocation->options.hides_other_views = !strstr(invocation->operands[1], ".ckptfs");
     OPENED *checkpoint = ckptfs_open(invocation->operands[0], &invocation->options, &error);
     if (!checkpoint)
         return report_error(&error);
     report_checkpoint(checkpoint, NULL);
-    const struct ckptfs_node *file = find_file(checkpoint, invocation->operands[1]);
+    const struct ckptfs_node *file = find_file(checkpoint, invocation->operands[1], &error);
+    if (error.status)
+        return report_error(&error);
     if (!file)
         return report(CKPTFS_FAILED, "the model folder has no file %s; `ckptfs info` lists its files",
                       invocation->operands[1]);

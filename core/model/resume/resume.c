@@ -6,12 +6,25 @@
 
 #include <string.h>
 
-static const char trainer_state[] = "trainer_state.json";
+const char *const trainer_file_names[TRAINER_FILE_COUNT] = { [TRAINER_STATE] = "trainer_state.json",
+                                                             [TRAINER_RNG] = "rng_state.pth",
+                                                             [TRAINER_SCALER] = "scaler.pt",
+                                                             [TRAINER_SCHEDULER] = "scheduler.pt" };
+
+void resume_open_sources(struct model *model)
+{
+    struct error ignored; /* only a view that needs the file fails for it */
+    for (enum trainer_file kind = 0; kind < TRAINER_FILE_COUNT; kind++) {
+        const char *path = folder_file(model->location.trail.items[0], trainer_file_names[kind]);
+        if (path && path_is_safe_to_serve(path))
+            model->trainer_files[kind] = file_open(&model->files, path, &ignored);
+    }
+}
 
 static bool check_source(const struct resume *resume)
 {
     const struct model *model = resume->model;
-    const char *format = model->trained->format;
+    const char *format = model->trained->format, *trainer_state = trainer_file_names[TRAINER_STATE];
     if (!folder_file(resume->checkpoint, trainer_state))
         return error_set(resume->error, ERROR_UNSUPPORTED,
                          "has no %s, so transformers' Trainer cannot resume from it", trainer_state);
@@ -38,7 +51,7 @@ bool resume_start(struct resume *resume, struct model *model, struct view_reques
     /* Only a lone process reads rng_state.pth. The ranks' own files are left out: at a larger world size,
      * some ranks would find one and the others would not. */
     return check_source(resume) && resume_read_groups(resume) && resume_read_scheduler(resume) &&
-           resume_pass_through(resume, trainer_state) && resume_pass_through(resume, "rng_state.pth");
+           resume_pass_through(resume, TRAINER_STATE) && resume_pass_through(resume, TRAINER_RNG);
 }
 
 void resume_free(struct resume *resume)
@@ -47,17 +60,21 @@ void resume_free(struct resume *resume)
     arena_destroy(&resume->scratch);
 }
 
-bool resume_pass_through(struct resume *resume, const char *name)
+bool resume_find_file(struct resume *resume, enum trainer_file kind, const struct file **file)
 {
-    const char *path = folder_file(resume->checkpoint, name);
-    if (!path)
-        return true;
-    if (!path_is_safe_to_serve(path))
-        return error_set(resume->error, ERROR_UNSUPPORTED,
-                         "%s is a broken link, or a link to an unrelated file", path);
-    const struct file *file = file_open(&resume->model->files, path, resume->error);
-    return file && file_check_downloaded(file, resume->error) &&
-           node_add_source(resume->request->folder, name, file, resume->arena, resume->error);
+    const char *path = folder_file(resume->checkpoint, trainer_file_names[kind]);
+    if ((*file = resume->model->trainer_files[kind]))
+        return file_check_downloaded(*file, resume->error);
+    return !path || error_set(resume->error, ERROR_UNSUPPORTED,
+                              "%s is unreadable, a broken link, or a link to an unrelated file", path);
+}
+
+bool resume_pass_through(struct resume *resume, enum trainer_file kind)
+{
+    const struct file *file;
+    return resume_find_file(resume, kind, &file) &&
+           (!file || node_add_source(resume->request->folder, trainer_file_names[kind], file, resume->arena,
+                                     resume->error));
 }
 
 const struct array *resume_scalar(struct resume *resume, float value)

@@ -35,13 +35,19 @@ struct resume {
 
 /* resume.c */
 
+extern const char *const trainer_file_names[TRAINER_FILE_COUNT];
+
+/* Fills `trainer_files`. */
+void resume_open_sources(struct model *model);
 /* `resume` is zeroed. Fails with the reason unless the source is Trainer's, with Adam's state. */
 bool resume_start(struct resume *resume, struct model *model, struct view_request *request,
                   struct error *error);
 /* For CLEANUP. */
 void resume_free(struct resume *resume);
+/* Gives NULL if the checkpoint has no such file, and fails if it has one that cannot be served. */
+bool resume_find_file(struct resume *resume, enum trainer_file kind, const struct file **file);
 /* Serves one of the checkpoint's own files as it is, if it is there. */
-bool resume_pass_through(struct resume *resume, const char *name);
+bool resume_pass_through(struct resume *resume, enum trainer_file kind);
 /* An fp32 scalar. */
 const struct array *resume_scalar(struct resume *resume, float value);
 

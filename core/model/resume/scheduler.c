@@ -4,23 +4,24 @@
 #include "base/text.h"
 #include "container/torch_file.h"
 
-static const char scheduler_name[] = "scheduler.pt";
-
 /* A scheduler that DeepSpeed steps is saved in its model file, and Trainer then writes no scheduler.pt. */
 bool resume_read_scheduler(struct resume *resume)
 {
-    const char *own = folder_file(resume->checkpoint, scheduler_name);
+    const struct file *own;
+    if (!resume_find_file(resume, TRAINER_SCHEDULER, &own))
+        return false;
     const struct folder_entry *model_file =
         folder_match(resume->model->location.shards, "*mp_rank_00_model_states.pt");
     struct torch_file file = { 0 };
-    if ((own || model_file) && !torch_file_open(&file, &resume->model->files, own ? own : model_file->path,
-                                                &resume->scratch, resume->error))
+    if ((own || model_file) &&
+        !torch_file_open(&file, &resume->model->files, own ? own->path : model_file->path, &resume->scratch,
+                         resume->error))
         return false;
     resume->scheduler = own ? file.root : value_get(file.root, "lr_scheduler");
     return value_is_dict(resume->scheduler) ||
            error_set(resume->error, ERROR_UNSUPPORTED,
                      "has no scheduler's state, as in %s, without which Trainer skips the optimizer's",
-                     scheduler_name);
+                     trainer_file_names[TRAINER_SCHEDULER]);
 }
 
 bool resume_has_deepspeed_scheduler(const struct resume *resume)
@@ -64,9 +65,9 @@ static bool are_groups_as_saved(const struct resume *resume)
 
 bool resume_add_scheduler(struct resume *resume)
 {
-    if (folder_file(resume->checkpoint, scheduler_name) && are_groups_as_saved(resume))
-        return resume_pass_through(resume, scheduler_name);
+    if (resume->model->trainer_files[TRAINER_SCHEDULER] && are_groups_as_saved(resume))
+        return resume_pass_through(resume, TRAINER_SCHEDULER);
     CLEANUP(pickle_free) struct pickle_writer pickle = pickle_start(resume->arena, resume->error);
     return resume_write_scheduler(resume, &pickle, resume->groups.count) &&
-           torch_archive_save(&pickle, resume->request->folder, scheduler_name);
+           torch_archive_save(&pickle, resume->request->folder, trainer_file_names[TRAINER_SCHEDULER]);
 }

@@ -40,7 +40,7 @@ bool resume_prepare_for_torch(struct resume *resume)
     vector_each (group, &resume->groups)
         if (!complete_settings(group->settings, defaults, resume->error))
             return false;
-    return resume_add_scheduler(resume) && resume_pass_through(resume, "scaler.pt");
+    return resume_add_scheduler(resume) && resume_pass_through(resume, TRAINER_SCALER);
 }
 
 void resume_write_names(const struct resume_group *group, struct pickle_writer *pickle)

@@ -9,6 +9,10 @@
 #include <sys/stat.h>
 #include <sys/types.h>
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 /* Also the command's exit statuses. */
 enum ckptfs_status {
     CKPTFS_OK = 0,
@@ -136,5 +140,9 @@ void ckptfs_interrupt(struct ckptfs *checkpoint);
  * frees it. To ckptfs_verify, a checkpoint that cannot be opened is a finding rather than a failure. */
 char *ckptfs_verify(const char *source, const struct ckptfs_options *options, struct ckptfs_error *error);
 char *ckptfs_diff(struct ckptfs *first, struct ckptfs *second, struct ckptfs_error *error);
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

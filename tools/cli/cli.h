@@ -37,7 +37,15 @@ extern const struct command commands[];
 
 /* options.c. Prints what is wrong. The invocation borrows `arguments`, and changes them. */
 bool invocation_parse(struct invocation *invocation, int count, char **arguments);
+
+/* help.c */
 void print_help(const struct command *command);
+/* The words that may stand where `word` is being typed, a line each, with any description after a tab. None
+ * means a path. `command_name` is empty while it is the word being typed. */
+void print_completions(const char *command_name, const char *previous, const char *word);
+
+/* mount_helper.c. The whole program, when mount(8) starts it as mount.ckptfs. */
+int run_mount_helper(int count, char **arguments);
 
 /* report.c */
 int report_error(const struct ckptfs_error *error);

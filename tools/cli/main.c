@@ -94,9 +94,15 @@ int main(int count, char **arguments)
     static struct invocation invocation;
     int status = CKPTFS_OK;
     reserve_standard_descriptors();
+    raise_descriptor_limit();
+    if (strncmp(program_invocation_short_name, "mount.", strlen("mount.")) == 0)
+        return run_mount_helper(count, arguments);
+    if (count == 5 && strcmp(arguments[1], "--complete") == 0) {
+        print_completions(arguments[2], arguments[3], arguments[4]);
+        return CKPTFS_OK;
+    }
     if (!invocation_parse(&invocation, count, arguments))
         return CKPTFS_USAGE;
-    raise_descriptor_limit();
     if (invocation.wants_help)
         print_help(invocation.command);
     else if (invocation.wants_version)

@@ -1,5 +1,5 @@
-/* One table gives the options to getopt, to `-o` and to --help. */
-#include "cli.h"
+/* One table gives the options to getopt, to `-o`, to --help and to the shells. */
+#include "options.h"
 
 #include <getopt.h>
 #include <math.h>
@@ -9,21 +9,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum {
-    READERS = MOUNT | EXPORT | RUN | CAT | INFO | VERIFY | DIFF,
-    ALL = READERS | UNMOUNT,
-    MAX_THREADS = 256,
-    FIRST_LONG_CODE = 256
-};
-
-struct setting {
-    const char *name, *value; /* `value` is NULL for a flag */
-    char letter;
-    unsigned commands;
-    bool (*apply)(struct invocation *invocation, void *field, char *value);
-    size_t field;
-    const char *help;
-};
+enum { MAX_THREADS = 256, FIRST_LONG_CODE = 256 };
 
 static bool set_flag(struct invocation *invocation, void *field, char *value)
 {
@@ -127,13 +113,13 @@ static bool set_mount_options(struct invocation *invocation, void *field, char *
 
 #define FIELD(name) offsetof(struct invocation, name)
 
-static const struct setting settings[] = {
+const struct setting settings[] = {
     { "dtype", "auto|master|fp32|bf16|fp16", 0, READERS, set_dtype, FIELD(options.dtype),
       "auto is what the trainer would have saved; master, the highest precision" },
     { "names", "hub|trained", 0, READERS, set_names, FIELD(options.names),
       "as save_pretrained writes them, or as in the model's state_dict" },
-    { "view", "model|master|optimizer|resume/{plain,fsdp,deepspeed}|adapter", 0, READERS, set_view,
-      FIELD(options.view), "put a folder of .ckptfs/ at the top" },
+    { "view", "model|master|optimizer|resume/plain|resume/fsdp|resume/deepspeed|adapter", 0, READERS,
+      set_view, FIELD(options.view), "put a folder of .ckptfs/ at the top" },
     { "base", "PATH|NAME", 0, READERS, set_text, FIELD(options.base),
       "the model that training started from, for what the checkpoint lacks" },
     { "config", "PATH", 0, READERS, set_text, FIELD(options.config), "use this config.json" },
@@ -176,9 +162,10 @@ static const struct setting settings[] = {
     { "help", NULL, 'h', ALL, set_flag, FIELD(wants_help), "show this help" },
     { "version", NULL, 'V', ALL, set_flag, FIELD(wants_version),
       "show the version, and the instruction set in use" },
+    { 0 },
 };
 
-enum { SETTING_COUNT = sizeof settings / sizeof *settings };
+enum { SETTING_COUNT = sizeof settings / sizeof *settings - 1 };
 
 static bool apply(struct invocation *invocation, const struct setting *setting, char *value)
 {
@@ -204,7 +191,7 @@ static char *take_item(char **list)
 
 static const struct setting *find_mount_setting(const char *item, size_t size)
 {
-    for (const struct setting *setting = settings; setting < settings + SETTING_COUNT; setting++) {
+    for (const struct setting *setting = settings; setting->name; setting++) {
         bool is_same = setting->commands == READERS && strlen(setting->name) == size;
         for (size_t i = 0; is_same && i < size; i++)
             is_same = setting->name[i] == (item[i] == '_' ? '-' : item[i]);
@@ -226,30 +213,6 @@ static bool set_mount_options(struct invocation *invocation, void *field, char *
             invocation->fuse_options[invocation->fuse_option_count++] = item;
     }
     return true;
-}
-
-void print_help(const struct command *command)
-{
-    if (command) {
-        printf("Usage: ckptfs %s %s [OPTION]...\n  %s\n", command->name, command->operands, command->summary);
-    } else {
-        puts("ckptfs shows a sharded training checkpoint as a Hugging Face model folder.\n\nUsage:");
-        for (const struct command *each = commands; each->name; each++)
-            printf("  ckptfs %-7s %-13s %s\n", each->name, each->operands, each->summary);
-    }
-    puts("\nOptions:");
-    for (const struct setting *setting = settings; setting < settings + SETTING_COUNT; setting++) {
-        if (command && !(setting->commands & command->flag))
-            continue;
-        printf(setting->letter ? "  -%c, " : "  ", setting->letter);
-        printf("--%s%s%s\n        ", setting->name, setting->value ? " " : "",
-               setting->value ? setting->value : "");
-        for (const struct command *each = commands; !command && each->name; each++)
-            if ((setting->commands & READERS) != READERS && setting->commands & each->flag)
-                printf(setting->commands < 2 * each->flag ? "%s: " : "%s, ", each->name);
-        puts(setting->help);
-    }
-    puts("\nExit status: 0 done, 1 failed, 2 wrong usage, 3 the checkpoint is incomplete. See ckptfs(1).");
 }
 
 static bool read_options(struct invocation *invocation, int count, char **arguments, bool *is_given)

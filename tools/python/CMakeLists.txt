@@ -1,3 +1,12 @@
+if(SKBUILD)
+    # A wheel holds no links, so the library gets its plain name.
+    set_property(TARGET ckptfs-shared PROPERTY VERSION)
+    set_property(TARGET ckptfs-shared PROPERTY SOVERSION)
+    set_target_properties(ckptfs ckptfs-shared PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+    install(TARGETS ckptfs ckptfs-shared DESTINATION ckptfs COMPONENT python)
+    return()
+endif()
+
 # build/python/ckptfs is the package as a wheel holds it, made of links, for the tests and the benchmark.
 set(package ${PROJECT_BINARY_DIR}/python/ckptfs)
 file(REMOVE_RECURSE ${package})

@@ -5,6 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#if defined(__SANITIZE_ADDRESS__)
+#define HAS_ADDRESS_SANITIZER
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define HAS_ADDRESS_SANITIZER
+#endif
+#endif
+
 enum { ALIGNMENT = 8, SMALLEST_BLOCK = 16 << 10, LARGEST_BLOCK = 1 << 20 };
 
 struct arena_block {
@@ -38,7 +46,7 @@ void *arena_array(struct arena *arena, size_t count, size_t size, struct error *
     size_t bytes;
     if (__builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2)
         return error_null(error, ERROR_SYSTEM, "out of memory");
-#ifdef __SANITIZE_ADDRESS__
+#ifdef HAS_ADDRESS_SANITIZER
     /* The sanitizer sees an overrun only at the end of a block. */
     if (bytes)
         return add_block(arena, bytes, error);

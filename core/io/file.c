@@ -110,6 +110,12 @@ static struct file *adopt(struct file_set *set, const char *path, int *descripto
 
 struct file *file_open(struct file_set *set, const char *path, struct error *error)
 {
+    pthread_mutex_lock(&set->lock);
+    struct file *known = map_get(&set->by_path, path);
+    pthread_mutex_unlock(&set->lock);
+    if (known)
+        return known;
+
     CLEANUP(descriptor_close) int descriptor = open_patiently(path);
     struct stat status;
     if (descriptor < 0 || fstat(descriptor, &status) != 0) {

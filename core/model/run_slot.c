@@ -98,7 +98,8 @@ static bool outline(struct run_node *folder, const struct node *source, const st
         copy->parent = folder;
         copy->node.size = child->size;
         copy->node.is_hidden = child->is_hidden;
-        if (!node_adopt(&folder->node, &copy->node, arena, error) || !outline(copy, child, like, error))
+        if (!node_adopt(&folder->node, &copy->node, arena, error) ||
+            (!child->is_hidden && !outline(copy, child, like, error)))
             return false;
     }
     return true;
@@ -184,13 +185,32 @@ void run_slot_release(struct run_slot *slot)
     slot->readers--;
 }
 
-const struct node *run_slot_resolve(const struct run_node *node)
+bool run_slot_outline_hidden(const struct run_node *hidden, struct error *error)
+{
+    struct run_slot *slot = hidden->slot;
+    if (!model_enter(slot->model->hidden, error))
+        return false;
+    pthread_mutex_lock(&slot->lock);
+    if (!slot->is_hidden_outlined && !slot->is_gone) {
+        slot->is_hidden_outlined = outline((struct run_node *)hidden, slot->model->hidden, hidden, error);
+        slot->is_gone = !slot->is_hidden_outlined; /* half an outline cannot be built on */
+    }
+    pthread_mutex_unlock(&slot->lock);
+    return slot->is_hidden_outlined || retire(slot, error);
+}
+
+const struct node *run_slot_resolve(const struct run_node *node, struct error *error)
 {
     if (!node->parent)
         return node->slot->model->root;
-    const struct node *folder = run_slot_resolve(node->parent);
-    const struct node *found = folder ? node_find(folder, node->node.name) : NULL;
-    return found && found->size == node->node.size ? found : NULL;
+    const struct node *folder = run_slot_resolve(node->parent, error);
+    if (!folder || !model_enter(folder, error))
+        return NULL;
+    const struct node *found = node_find(folder, node->node.name);
+    if (found && found->size == node->node.size)
+        return found;
+    retire(node->slot, error);
+    return NULL;
 }
 
 bool run_slot_close(struct run_slot *slot)

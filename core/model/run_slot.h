@@ -23,7 +23,7 @@ struct run_slot {
     char *path;
     uint64_t stamp;
     struct timespec marked_at;
-    _Atomic bool is_outlined, is_opening;
+    _Atomic bool is_outlined, is_hidden_outlined, is_opening;
     _Atomic bool is_gone; /* rotated away or saved again; never undone */
 
     pthread_mutex_t lock; /* guards this group; taken before the view's */
@@ -50,8 +50,10 @@ void run_slot_free(struct run_slot *slot);
  * its files are no longer those that were outlined. */
 bool run_slot_acquire(struct run_slot *slot, const struct ckptfs_options *options, struct error *error);
 void run_slot_release(struct run_slot *slot);
-/* The model's own node for one of the outline's, while the slot is acquired. */
-const struct node *run_slot_resolve(const struct run_node *node);
+/* These two need the slot acquired. The first gives .ckptfs/ its entries; the second finds the model's own
+ * node for one of the outline's. */
+bool run_slot_outline_hidden(const struct run_node *hidden, struct error *error);
+const struct node *run_slot_resolve(const struct run_node *node, struct error *error);
 /* Closes the model unless it is in use. Returns whether it is now closed. */
 bool run_slot_close(struct run_slot *slot);
 

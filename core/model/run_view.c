@@ -75,12 +75,13 @@ bool run_view_enter(const struct run_node *folder, struct error *error)
     struct run_slot *slot = folder->slot;
     if (!slot)
         return run_poll(folder->view, false, error);
-    if (slot->is_outlined)
+    if (folder->node.is_hidden ? slot->is_hidden_outlined : slot->is_outlined)
         return true;
     if (!acquire(slot, error))
         return false;
+    bool is_entered = !folder->node.is_hidden || run_slot_outline_hidden(folder, error);
     run_slot_release(slot);
-    return true;
+    return is_entered;
 }
 
 /* A checkpoint keeps its name if a link would have the same, as a DeepSpeed tag may. */
@@ -156,13 +157,11 @@ const struct node *run_reader_open(struct run_reader *reader, const struct run_n
     struct run_view *view = file->view;
     if (!acquire(file->slot, error))
         return NULL;
-    const struct node *source = run_slot_resolve(file);
+    const struct node *source = run_slot_resolve(file, error);
     *reader = (struct run_reader){ .file = file };
     pthread_mutex_lock(&view->lock);
     if (source)
         reader->hold = run_holds_open(&view->holds, process, file, error);
-    else
-        file->slot->is_gone = !error_set(error, ERROR_INCOMPLETE, "%s: has changed", file->slot->path);
     pthread_mutex_unlock(&view->lock);
     if (reader->hold)
         return source;

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -42,6 +43,12 @@ def contents(folder):
 
 def assert_weights(folder, answer=SAMPLE / "hub/model.safetensors"):
     assert casecheck.load(folder / "model.safetensors") == casecheck.load(answer)
+
+
+def output_of(*command, timeout=120, **settings):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **settings)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def wait_until(condition, seconds=30):

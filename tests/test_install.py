@@ -7,7 +7,7 @@ import select
 import subprocess
 
 import pytest
-from support import BINARY, ROOT, SAMPLE, assert_weights
+from support import BINARY, ROOT, SAMPLE, assert_weights, output_of
 
 SOURCE = SAMPLE / "checkpoint"
 PROGRAM = """
@@ -21,16 +21,10 @@ int main(int count, char **arguments)
 """
 
 
-def output(*command, **settings):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120, **settings)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installed")
-    output("cmake", "--install", BINARY.parent, "--prefix", folder)
+    output_of("cmake", "--install", BINARY.parent, "--prefix", folder)
     return folder
 
 
@@ -41,10 +35,10 @@ def environment(prefix, tmp_path):
 
 def test_pkg_config_builds_a_program(prefix, tmp_path):
     (description,) = prefix.rglob("ckptfs.pc")
-    flags = output("pkg-config", "--cflags", "--libs", description).split()
+    flags = output_of("pkg-config", "--cflags", "--libs", description).split()
     program = tmp_path / "program"
-    output("cc", "-xc", "-", *flags, f"-Wl,-rpath,{description.parent.parent}", "-o", program, input=PROGRAM)
-    output(program, SOURCE, tmp_path / "model")
+    output_of("cc", "-xc", "-", *flags, f"-Wl,-rpath,{description.parent.parent}", "-o", program, input=PROGRAM)
+    output_of(program, SOURCE, tmp_path / "model")
     assert_weights(tmp_path / "model")
 
 
@@ -58,15 +52,15 @@ def test_cmake_builds_a_program_in_cpp(prefix, tmp_path):
         "cmake_minimum_required(VERSION 3.19)\nproject(program CXX)\nfind_package(ckptfs REQUIRED)\n"
         "add_executable(program main.cpp)\ntarget_link_libraries(program ckptfs::ckptfs)\n"
     )
-    output("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
-    output("cmake", "--build", tmp_path / "build")
-    output(tmp_path / "build/program", SOURCE, tmp_path / "model")
+    output_of("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    output_of("cmake", "--build", tmp_path / "build")
+    output_of(tmp_path / "build/program", SOURCE, tmp_path / "model")
     assert_weights(tmp_path / "model")
 
 
 def test_library_exports_just_what_the_headers_declare(prefix):
     (library,) = prefix.rglob("libckptfs.so")
-    exported = set(output("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split())
+    exported = set(output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split())
     headers = "".join(header.read_text() for header in (prefix / "include").glob("*.h"))
     assert exported == set(re.findall(r"^(?!typedef)\w.*?\b(ckptfs_\w+)\(", headers, re.MULTILINE))
 
@@ -74,7 +68,7 @@ def test_library_exports_just_what_the_headers_declare(prefix):
 def test_man_finds_every_page(prefix):
     for source in (ROOT / "man").glob("*.[1-8].md"):
         name, section, _ = source.name.split(".")
-        assert re.search(f"NAME\\s+{name} +- ", output("man", "--manpath", prefix / "share/man", section, name))
+        assert re.search(f"NAME\\s+{name} +- ", output_of("man", "--manpath", prefix / "share/man", section, name))
 
 
 def test_manual_names_every_option(ckptfs):
@@ -123,7 +117,7 @@ def test_shells_complete(prefix, environment, tmp_path, shell, completed):
     line, share = completed.partition("|")[0], prefix / "share"
     if shell == "fish":
         script = f"source {share}/fish/vendor_completions.d/ckptfs.fish; complete --do-complete '{line}'"
-        (offered,) = output("fish", "--no-config", "-c", script, cwd=tmp_path, env=environment).splitlines()
+        (offered,) = output_of("fish", "--no-config", "-c", script, cwd=tmp_path, env=environment).splitlines()
         result = line.rpartition(" ")[0] + " " + offered.partition("\t")[0]
     else:
         command, setup = {
@@ -152,7 +146,7 @@ def test_fstab_mounts_through_the_helper(prefix, tmp_path, mount_point, kind):
         grep -c ' {folder} ' /proc/self/mountinfo
         cp -r {folder} {tmp_path}/copy
     """
-    assert output("unshare", "--map-root-user", "--mount", "sh", "-ec", script) == "1\n"
+    assert output_of("unshare", "--map-root-user", "--mount", "sh", "-ec", script) == "1\n"
     assert_weights(tmp_path / "copy")
     assert not (tmp_path / "copy/param_groups").exists()
 

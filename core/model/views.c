@@ -139,7 +139,7 @@ static bool add_hidden_folder(struct model *model, struct error *error)
         return false;
     model->hidden->is_hidden = true;
     bool has_more_settings_to_find = model->adapter && model->adapter->names.count > 1;
-    return (void)has_more_settings_to_find, model_enter(model->hidden, error);
+    return !has_more_settings_to_find || model_enter(model->hidden, error);
 }
 
 bool model_build_views(struct model *model, struct error *error)

@@ -219,6 +219,7 @@ static const struct value *parse_item_start(const struct blob *item, struct curs
     while (!root || (wants_storage && storages.keys.count)) {
         uint64_t stated_size;
         struct cursor content;
+        uint64_t header_offset = (uint64_t)(in.next - start);
         const char *name = zip_take_header(&in, &stated_size, arena, error);
         if (!name)
             return NULL;
@@ -229,7 +230,8 @@ static const struct value *parse_item_start(const struct blob *item, struct curs
                 return error_null(error, ERROR_CORRUPT, "is smaller than the tensor in it");
             storage->blob.kind = item->kind;
             storage->blob.frame = item->frame;
-            storage->blob.offset = item->offset + offset;
+            storage->blob.offset = item->offset + header_offset;
+            storage->blob.header_size = (uint32_t)(offset - header_offset);
             storage->is_located = true;
             break;
         }

@@ -17,11 +17,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from . import deepspeed_trainers, derived_inputs, pytorch_trainers
+from . import deepspeed_trainers, derived_inputs, pytorch_trainers, shaped_inputs
 from .digests import digest_file
 from .models import Trainer
 
-TRAINERS = deepspeed_trainers.TRAINERS | pytorch_trainers.TRAINERS | derived_inputs.TRAINERS
+TRAINERS = deepspeed_trainers.TRAINERS | pytorch_trainers.TRAINERS | derived_inputs.TRAINERS | shaped_inputs.TRAINERS
 
 
 def describe(weight: torch.Tensor) -> dict[str, object]:

@@ -1,4 +1,5 @@
-/* One file for each of the optimizer's moments, under the trained names. */
+/* One file for each of the optimizer's moments, under the trained names. Where the files' tensors are
+ * listed together, each has the moment's name after its own. */
 #include "model/views.h"
 
 #include "catalog/parameter_state.h"
@@ -28,7 +29,11 @@ static bool add_moment(struct model *model, struct view_request *request, const 
     }
     if (!(cast = view_cast(request, moments, error)))
         return false;
-    request->shown = request->shown ? request->shown : cast;
+    vector_each (moment, &cast->tensors) {
+        const char *shown = arena_format(&model->arena, error, "%s.%s", (*moment)->name, name);
+        if (!shown || !catalog_add_like(request->shown, shown, *moment, error))
+            return false;
+    }
     return weights_add(request->folder, name, cast->tensors.items, cast->tensors.count,
                        view_max_shard_bytes(model), &model->arena, error);
 }
@@ -38,7 +43,7 @@ bool view_optimizer(struct model *model, struct view_request *request, struct er
     enum { MAX_FILES = 64 };
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     struct map added = { 0 };
-    if (!view_check_state(model, error))
+    if (!view_check_state(model, error) || !(request->shown = catalog_new(&model->arena, error)))
         return false;
     vector_each (tensor, &model->trained->tensors)
         for (size_t i = 0; (*tensor)->state && i < (*tensor)->state->moments.count; i++) {

@@ -32,7 +32,8 @@ int main(int argc, char **argv)
         for (unsigned d = 0; d < tensors[i].rank; d++)
             size *= tensors[i].shape[d];
         if (strstr(tensors[i].name, argv[3]))
-            slices[wanted++] = (struct ckptfs_slice){ .name = tensors[i].name, .out = malloc(size), .out_bytes = size };
+            slices[wanted++] =
+                (struct ckptfs_slice){ .name = tensors[i].name, .out = malloc(size), .out_bytes = size };
     }
     if (!wanted || !ckptfs_read_slices(checkpoint, slices, wanted, CKPTFS_HOST, &error))
         errx(1, "%s", wanted ? error.message : "no tensor has such a name");

@@ -5,7 +5,8 @@
  *     read-timer slices FILE PLAN  8 threads, each copying its eighth of every tensor out of a mapping
  *     read-timer load FILE         every processor, reading it into new memory
  *
- * PLAN is three 64-bit numbers a tensor: its offset, its rows and the bytes of a row. Each row is cut in eight. */
+ * PLAN is three 64-bit numbers a tensor: its offset, its rows and the bytes of a row. Each row is cut in
+ * eight. */
 
 #include "timing.h"
 

@@ -180,6 +180,10 @@ static void on_open(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info 
     struct mount *mount = mount_of(request);
     struct ckptfs_error error;
     const struct ckptfs_node *node = node_of(request, inode);
+    if ((file->flags & O_ACCMODE) != O_RDONLY || file->flags & O_TRUNC) { /* root can remount it as rw */
+        fuse_reply_err(request, EROFS);
+        return;
+    }
     struct ckptfs_reader *reader = ckptfs_reader_open_for(node, calling_process(request), &error);
     if (!reader) {
         reply_refusal(request, node, &error);

@@ -1,4 +1,5 @@
 /* The life of a FUSE session: options, mounting, the loop and unmounting. */
+#include "arguments.h"
 #include "operations.h"
 
 #include <errno.h>
@@ -21,28 +22,8 @@ bool server_fail(struct ckptfs_error *error, const char *hint, const char *forma
     va_end(arguments);
     snprintf(error->hint, sizeof error->hint, "%s", hint);
     ckptfs_make_printable(error->message);
-    ckptfs_make_printable(error->hint);
     error->status = CKPTFS_FAILED;
     return false;
-}
-
-static bool build_arguments(const struct server_options *options, struct fuse_args *arguments)
-{
-    char *list = NULL, *name;
-    if (asprintf(&name, "fsname=%s", options->source) < 0)
-        return false;
-    ckptfs_make_printable(name);
-    bool is_built = fuse_opt_add_opt_escaped(&list, name) == 0;
-    for (size_t i = 0; i < options->fuse_option_count; i++)
-        is_built = is_built && fuse_opt_add_opt_escaped(&list, options->fuse_options[i]) == 0;
-    /* These come last, to win over fstab's `rw`. With allow_other, the kernel checks the modes that we
-     * report. */
-    is_built = is_built && fuse_opt_add_opt(&list, "ro,default_permissions,subtype=ckptfs") == 0 &&
-               fuse_opt_add_arg(arguments, "ckptfs") == 0 && fuse_opt_add_arg(arguments, "-o") == 0 &&
-               fuse_opt_add_arg(arguments, list) == 0;
-    free(name);
-    free(list);
-    return is_built;
 }
 
 static int loop(struct fuse_session *session, unsigned threads)
@@ -60,27 +41,29 @@ static int loop(struct fuse_session *session, unsigned threads)
 #endif
 }
 
+/* Asks for nothing that the daemon would have to answer. */
+static dev_t device_at(const char *path)
+{
+    struct statx status;
+    return statx(AT_FDCWD, path, AT_STATX_DONT_SYNC | AT_NO_AUTOMOUNT, 0, &status) == 0
+               ? makedev(status.stx_dev_major, status.stx_dev_minor)
+               : 0;
+}
+
 static bool serve(struct fuse_session *session, struct mount *mount, struct ckptfs_error *error)
 {
-    static const char hint[] =
-        "Mounting needs /dev/fuse and the fuse3 package; in Docker, --device /dev/fuse --cap-add SYS_ADMIN. "
-        "`ckptfs export` needs neither.";
     const struct server_options *options = mount->options;
-    if (access("/dev/fuse", F_OK) != 0)
-        return server_fail(error, hint, "cannot mount on %s: this machine has no /dev/fuse",
-                           options->mount_point);
     if (fuse_session_mount(session, options->mount_point) != 0)
-        return server_fail(error, hint, "cannot mount on %s", options->mount_point);
-
-    /* Nobody answers requests yet, and this asks for nothing that would need one. */
-    struct statx status;
-    if (statx(AT_FDCWD, options->mount_point, AT_STATX_DONT_SYNC, 0, &status) == 0)
-        mount->device = makedev(status.stx_dev_major, status.stx_dev_minor);
+        return server_explain_refusal(options->mount_point, error);
+    mount->device = device_at(options->mount_point);
     options->on_mounted(options->context);
     unsigned threads = ckptfs_threads(mount->checkpoint);
     int result =
         loop(session, options->has_fixed_threads || threads > LEAST_THREADS ? threads : LEAST_THREADS);
-    fuse_session_unmount(session);
+    /* libfuse unmounts by name, and after a lazy unmount the name may be another mount's. */
+    bool is_signalled = result > 0;
+    if (!is_signalled || device_at(options->mount_point) == mount->device)
+        fuse_session_unmount(session);
     return result >= 0 || server_fail(error, "", "%s: the connection to the kernel failed: %s",
                                       options->mount_point, strerror(-result));
 }
@@ -93,7 +76,7 @@ bool server_run(struct ckptfs *checkpoint, const struct server_options *options,
         return server_fail(error, "Mount it on an empty folder.",
                            "%s: holds files of the checkpoint, which a mount there would hide",
                            options->mount_point);
-    if (!build_arguments(options, &arguments) || pthread_key_create(&mount.reply_buffer, free) != 0)
+    if (!arguments_build(options, &arguments) || pthread_key_create(&mount.reply_buffer, free) != 0)
         return server_fail(error, "", "out of memory");
     struct fuse_session *session =
         fuse_session_new(&arguments, &mount_operations, sizeof mount_operations, &mount);

@@ -19,6 +19,9 @@ bool server_run(struct ckptfs *checkpoint, const struct server_options *options,
 /* Unmounts a folder that ckptfs serves, or served until it was killed. */
 bool server_unmount(const char *mount_point, struct ckptfs_error *error);
 
-/* Fills `error`, and returns false. */
+/* refusal.c. Finds out why mounting failed, and returns false. */
+bool server_explain_refusal(const char *mount_point, struct ckptfs_error *error);
+
+/* Fills `error`, and returns false. `hint` is printed as it is. */
 bool server_fail(struct ckptfs_error *error, const char *hint, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

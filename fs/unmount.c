@@ -1,46 +1,12 @@
+/* Unmounting on request, and naming the processes that prevent it. */
+#include "mount_table.h"
 #include "server.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <glob.h>
-#include <limits.h>
-#include <mntent.h>
-#include <spawn.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mount.h>
-#include <sys/wait.h>
 #include <unistd.h>
-
-/* A mount whose daemon was killed cannot be looked at, so then only the folder above it is resolved. */
-static bool resolve(const char *given, char path[PATH_MAX])
-{
-    char copy[PATH_MAX], parent[PATH_MAX];
-    if (realpath(given, path))
-        return true;
-    size_t size = (size_t)snprintf(copy, sizeof copy, "%s%s", *given == '/' ? "/" : "./", given);
-    if (size >= sizeof copy)
-        return false;
-    while (size > 2 && copy[size - 1] == '/')
-        copy[--size] = '\0';
-    char *slash = strrchr(copy, '/');
-    *slash = '\0';
-    return realpath(copy, parent) &&
-           snprintf(path, PATH_MAX, "%s/%s", strcmp(parent, "/") == 0 ? "" : parent, slash + 1) < PATH_MAX;
-}
-
-static bool is_our_mount(const char *path)
-{
-    FILE *table = setmntent("/proc/self/mounts", "re");
-    bool is_ours = false;
-    for (const struct mntent *entry; table && (entry = getmntent(table));)
-        if (strcmp(entry->mnt_dir, path) == 0)
-            is_ours = strcmp(entry->mnt_type, "fuse.ckptfs") == 0;
-    if (table)
-        endmntent(table);
-    return is_ours;
-}
 
 static bool is_below(const char *path, const char *folder)
 {
@@ -105,27 +71,15 @@ static void list_users(const char *folder, char *list, size_t size)
     globfree(&processes);
 }
 
-/* Users unmount through libfuse's setuid helper. */
-static bool unmount_as_user(char *path)
-{
-    char *arguments[] = { "fusermount3", "-u", "-q", "--", path, NULL };
-    pid_t child;
-    int status;
-    return posix_spawnp(&child, arguments[0], NULL, NULL, arguments, environ) == 0 &&
-           waitpid(child, &status, 0) == child && status == 0;
-}
-
 bool server_unmount(const char *mount_point, struct ckptfs_error *error)
 {
     char path[PATH_MAX], users[512] = "";
-    if (!resolve(mount_point, path) || !is_our_mount(path))
+    if (!mount_table_resolve(mount_point, path) || !mount_table_is_ours(path))
         return server_fail(error, "`findmnt -t fuse.ckptfs` lists those that are.",
                            "%s: is not a ckptfs mount", mount_point);
-    if (umount2(path, UMOUNT_NOFOLLOW) == 0)
+    if (mount_table_remove(path, 0))
         return true;
     int cause = errno;
-    if (cause == EPERM && unmount_as_user(path))
-        return true;
     list_users(path, users, sizeof users);
     if (*users)
         return server_fail(

@@ -1,16 +1,19 @@
 /* The daemon. It forks before it opens anything, so that no thread or device is shared with the parent,
  * which only waits to hear whether the mount is up. */
 #include "cli.h"
+#include "guard.h"
+#include "mount_table.h"
 #include "server.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/statvfs.h>
 #include <sys/wait.h>
 #include <syslog.h>
+#include <time.h>
 #include <unistd.h>
 
 struct daemon {
@@ -18,13 +21,20 @@ struct daemon {
     struct ckptfs *checkpoint;
     int to_parent; /* -1 in the foreground */
     bool is_detached;
+
+    pthread_mutex_t lock; /* guards the rest */
+    struct ckptfs_error last_logged;
+    time_t logged_at;
 };
 
-/* Whoever ran us may be waiting for the pipes that they gave us to close. */
+/* Whoever ran us may be waiting for the pipes that they gave us to close. A file stays, as the log of a
+ * machine that has no syslog. */
 static void detach(struct daemon *daemon)
 {
+    struct stat log;
     int null = open("/dev/null", O_RDWR);
-    for (int standard = 0; null >= 0 && standard <= STDERR_FILENO; standard++)
+    int last = fstat(STDERR_FILENO, &log) == 0 && S_ISREG(log.st_mode) ? STDOUT_FILENO : STDERR_FILENO;
+    for (int standard = 0; null >= 0 && standard <= last; standard++)
         dup2(null, standard);
     if (null > STDERR_FILENO)
         close(null);
@@ -44,12 +54,20 @@ static void on_mounted(void *context)
         detach(daemon);
 }
 
+/* The kernel tries a failed read again page by page, so a repeat is logged once a second at most. */
 static void on_error(void *context, const struct ckptfs_error *error)
 {
-    if (((const struct daemon *)context)->is_detached)
-        syslog(LOG_ERR, "%s", error->message);
-    else
+    struct daemon *daemon = context;
+    pthread_mutex_lock(&daemon->lock);
+    time_t now = time(NULL);
+    if (now != daemon->logged_at || strcmp(error->message, daemon->last_logged.message) != 0) {
+        daemon->last_logged = *error;
+        daemon->logged_at = now;
+        if (daemon->is_detached)
+            syslog(LOG_ERR, "%s", error->message);
         report_error(error);
+    }
+    pthread_mutex_unlock(&daemon->lock);
 }
 
 static int serve(struct invocation *invocation, const char *mount_point, int to_parent)
@@ -57,8 +75,8 @@ static int serve(struct invocation *invocation, const char *mount_point, int to_
     struct ckptfs_error error;
     char source[PATH_MAX];
     invocation->options.is_served_lazily = true;
-    struct daemon daemon = { invocation, ckptfs_open(invocation->operands[0], &invocation->options, &error),
-                             to_parent, false };
+    struct daemon daemon = { .invocation = invocation, .checkpoint = ckptfs_open(invocation->operands[0], &invocation->options, &error),
+                             .to_parent = to_parent, .lock = PTHREAD_MUTEX_INITIALIZER };
     if (!daemon.checkpoint)
         return report_error(&error);
     struct server_options options = { .source = realpath(invocation->operands[0], source)
@@ -78,6 +96,16 @@ static int serve(struct invocation *invocation, const char *mount_point, int to_
     return is_done ? CKPTFS_OK : (int)error.status;
 }
 
+static int serve_guarded(struct invocation *invocation, const char *mount_point, int to_parent)
+{
+    struct guard guard;
+    if (!guard_start(&guard, mount_point))
+        return report(CKPTFS_FAILED, "cannot start the daemon: %s", strerror(errno));
+    int status = serve(invocation, mount_point, to_parent);
+    guard_dismiss(&guard);
+    return status;
+}
+
 static int wait_for_daemon(pid_t child, int from_child)
 {
     char mounted;
@@ -89,22 +117,29 @@ static int wait_for_daemon(pid_t child, int from_child)
     return report(CKPTFS_FAILED, "the daemon died before it mounted anything");
 }
 
+static int prepare_mount_point(const char *given, char path[PATH_MAX])
+{
+    struct stat status;
+    bool is_resolved = mount_table_resolve(given, path);
+    if (is_resolved)
+        guard_clear_leftover(path);
+    if (is_resolved && mount_table_is_ours(path))
+        return report(CKPTFS_FAILED, "cannot mount on %s: it is a ckptfs mount already; `ckptfs unmount` it first",
+                      given);
+    if (!is_resolved || stat(path, &status) != 0)
+        return report(CKPTFS_FAILED, "cannot mount on %s: %s%s", given, strerror(errno),
+                      errno == ENOENT ? "; make the folder first" : "");
+    return S_ISDIR(status.st_mode) ? CKPTFS_OK : report(CKPTFS_FAILED, "cannot mount on %s: it is not a folder", given);
+}
+
 int run_mount(struct invocation *invocation)
 {
-    const char *given = invocation->operands[1];
     char mount_point[PATH_MAX];
-    struct stat status;
-    /* A dead mount still answers stat, from the kernel's cache. */
-    if (!realpath(given, mount_point) || stat(mount_point, &status) != 0 ||
-        (statvfs(mount_point, &(struct statvfs){ 0 }) != 0 && errno == ENOTCONN))
-        return report(CKPTFS_FAILED, "cannot mount on %s: %s%s", given, strerror(errno),
-                      errno == ENOENT     ? "; make the folder first"
-                      : errno == ENOTCONN ? "; clear the dead mount with `ckptfs unmount`"
-                                          : "");
-    if (!S_ISDIR(status.st_mode))
-        return report(CKPTFS_FAILED, "cannot mount on %s: it is not a folder", given);
+    int status = prepare_mount_point(invocation->operands[1], mount_point);
+    if (status != CKPTFS_OK)
+        return status;
     if (invocation->is_foreground)
-        return serve(invocation, mount_point, -1);
+        return serve_guarded(invocation, mount_point, -1);
 
     int ends[2];
     pid_t child = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
@@ -117,5 +152,5 @@ int run_mount(struct invocation *invocation)
     /* An inherited descriptor, such as a lock, would otherwise be held for the life of the mount. */
     int to_parent = dup3(ends[1], STDERR_FILENO + 1, O_CLOEXEC) < 0 ? ends[1] : STDERR_FILENO + 1;
     closefrom(to_parent + 1);
-    return serve(invocation, mount_point, to_parent);
+    return serve_guarded(invocation, mount_point, to_parent);
 }

@@ -8,7 +8,8 @@ static bool has_no_effect(const char *option)
 {
     static const char *const patterns[] = {
         /* They speak to mount(8) or systemd, which pass them on all the same. */
-        "@(defaults|auto|noauto|nofail|_netdev|user|nouser|users|nousers|owner|noowner|group|nogroup|silent|loud)",
+        "@(defaults|auto|noauto|nofail|_netdev|silent|loud)",
+        "?(no)@(user|users|owner|group)",
         "@([xX]-|comment=|helper=|uhelper=)*",
         /* Nothing is written, not even the time of a read. */
         "?(no)@(relatime|strictatime|diratime|lazytime|iversion|mand)",

@@ -1,5 +1,6 @@
 #include "guard.h"
 
+#include "descriptors.h"
 #include "mount_table.h"
 
 #include <errno.h>
@@ -44,7 +45,7 @@ static _Noreturn void stand_guard(const char *mount_point, int lifeline)
     take_own_name();
     /* It must keep no pipe, lock or folder of the caller's in use. */
     dup2(lifeline, STDIN_FILENO);
-    closefrom(STDOUT_FILENO);
+    descriptors_close_from(STDOUT_FILENO);
     dup2(open("/dev/null", O_WRONLY), STDERR_FILENO);
     if (chdir("/") == 0 && read(STDIN_FILENO, &dismissal, 1) == 0)
         clear_if_dead(mount_point);

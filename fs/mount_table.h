@@ -1,5 +1,5 @@
-/* What is mounted where. The kernel's table is asked, since a dead mount cannot be looked at, and a look at an
- * automount point would set it off. */
+/* What is mounted where. The kernel's table is asked, since a dead mount cannot be looked at, and a look at
+ * an automount point would set it off. */
 #pragma once
 
 #include <limits.h>

@@ -17,9 +17,10 @@ static bool check_device(const char *mount_point, struct ckptfs_error *error)
     if (errno == EACCES)
         return server_fail(error, "Ask for its usual mode: `sudo chmod 666 /dev/fuse`." WITHOUT_FUSE,
                            "cannot mount on %s: this user may not open /dev/fuse", mount_point);
-    return server_fail(error,
-                       "Run `sudo modprobe fuse`; in Docker, give --device /dev/fuse --cap-add SYS_ADMIN." WITHOUT_FUSE,
-                       "cannot mount on %s: this machine has no /dev/fuse that works", mount_point);
+    return server_fail(
+        error,
+        "Run `sudo modprobe fuse`; in Docker, give --device /dev/fuse --cap-add SYS_ADMIN." WITHOUT_FUSE,
+        "cannot mount on %s: this machine has no /dev/fuse that works", mount_point);
 }
 
 static bool has_helper(void)
@@ -44,8 +45,8 @@ bool server_explain_refusal(const char *mount_point, struct ckptfs_error *error)
         return server_fail(error, "Install the fuse3 package." WITHOUT_FUSE,
                            "cannot mount on %s: that takes fusermount3, which is not installed", mount_point);
     if (access(mount_point, W_OK) != 0)
-        return server_fail(error, "Mount on a folder of your own.", "cannot mount on %s: this user may not write to it",
-                           mount_point);
+        return server_fail(error, "Mount on a folder of your own.",
+                           "cannot mount on %s: this user may not write to it", mount_point);
     return server_fail(error,
                        "In Docker, give --cap-add SYS_ADMIN --security-opt apparmor=unconfined. "
                        "A user's -o allow_other needs user_allow_other in /etc/fuse.conf." WITHOUT_FUSE,

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "io/decompress.h"
+#include "io/file_history.h"
 #include "io/path.h"
 
 #include <errno.h>
@@ -26,13 +27,14 @@ int descriptor_take(int *descriptor)
 
 void file_set_init(struct file_set *set)
 {
-    *set = (struct file_set){ .lock = PTHREAD_MUTEX_INITIALIZER, .readable = 0444 };
+    *set = (struct file_set){ .lock = PTHREAD_MUTEX_INITIALIZER, .readable = 0444, .watcher = -1 };
 }
 
 void file_set_destroy(struct file_set *set)
 {
     for (struct file *file = set->files; file; file = file->next)
         descriptor_close(&file->descriptor);
+    descriptor_close(&set->watcher);
     zstd_pool_destroy(set->decoders);
     arena_destroy(&set->arena);
 }
@@ -98,7 +100,8 @@ static struct file *adopt(struct file_set *set, const char *path, int *descripto
         !(path = arena_string(&set->arena, path, strlen(path), error)) ||
         !map_put(&set->by_path, &set->arena, path, file, error))
         return NULL;
-    *file = (struct file){ path, (uint64_t)status->st_size, *status, -1, set, set->files };
+    *file = (struct file){ path, (uint64_t)status->st_size, *status, -1, set, set->files, { 0 } };
+    file_history_start(file);
     if (is_within_budget(*descriptor))
         file->descriptor = descriptor_take(descriptor);
     set->files = file;
@@ -135,19 +138,6 @@ struct file *file_open(struct file_set *set, const char *path, struct error *err
     return file;
 }
 
-static bool check_unchanged(const struct file *file, int descriptor, struct error *error)
-{
-    const struct stat *then = &file->identity;
-    struct stat now;
-    if (fstat(descriptor, &now) != 0)
-        return error_errno(error, "%s", file->path);
-    if (now.st_ino == then->st_ino && now.st_size == then->st_size &&
-        now.st_mtim.tv_sec == then->st_mtim.tv_sec && now.st_mtim.tv_nsec == then->st_mtim.tv_nsec)
-        return true;
-    error_set(error, ERROR_INCOMPLETE, "%s: changed after it was opened", file->path);
-    return error_hint(error, "Wait until nothing is writing to it, then mount or export again.");
-}
-
 bool file_read(const struct file *file, uint64_t offset, size_t size, void *out, struct error *error)
 {
     if (offset > file->size || size > file->size - offset)
@@ -168,7 +158,7 @@ bool file_read(const struct file *file, uint64_t offset, size_t size, void *out,
         done += got > 0 ? (size_t)got : 0;
     }
     /* A write moves the mtime before it moves any byte, so checking afterwards leaves no window. */
-    return check_unchanged(file, descriptor, error) &&
+    return file_history_check(file, descriptor, error) &&
            (done == size ||
             error_set(error, ERROR_INCOMPLETE, "%s: is shorter than its stated size", file->path));
 }

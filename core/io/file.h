@@ -10,6 +10,14 @@
 /* O_NONBLOCK keeps a FIFO in a checkpoint from hanging the open. */
 enum { FILE_OPEN_FLAGS = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY };
 
+/* What has happened to a file since it was opened. Written under its set's lock. */
+struct file_history {
+    _Atomic bool has_changed;      /* never undone */
+    _Atomic uint64_t vetted_ctime; /* the last at which its bytes were known to be the same */
+    uint64_t labels;               /* a hash of its mode, owner, link count and presence at that time */
+    int watch;                     /* inotify's, or 0 */
+};
+
 struct file {
     const char *path;
     uint64_t size;
@@ -17,6 +25,7 @@ struct file {
     int descriptor;       /* -1 past the descriptor budget: each read then opens the file again */
     struct file_set *set;
     struct file *next;
+    struct file_history history;
 };
 
 /* Owns every file of one checkpoint. Thread-safe. */
@@ -28,10 +37,16 @@ struct file_set {
     mode_t readable; /* the read bits that every file, and every folder above one, grants */
     struct timespec newest;
     struct zstd_pool *decoders;
+    int watcher; /* an inotify descriptor, or -1 */
 };
 
 void file_set_init(struct file_set *set);
 void file_set_destroy(struct file_set *set);
+
+/* file_history.c. For a set that stays open for long: from here on, a write to one of its files on a local
+ * disk is noticed whatever the writer does to the times. Waits up to a second if one has just been written.
+ */
+void file_set_watch(struct file_set *set);
 
 /* Numbers that change when a file, or any file of a set, is written or replaced. */
 uint64_t file_stamp(const struct stat *status);
@@ -41,6 +56,10 @@ bool file_set_is_current(struct file_set *set);
 
 /* A path that does not exist is ERROR_INCOMPLETE. The same path gives the same file. */
 struct file *file_open(struct file_set *set, const char *path, struct error *error);
+
+/* safe_to_serve.c. For a file whose bytes or text will be shown: fails unless path_is_safe_to_serve holds for
+ * the very file that was opened, even if a link is swapped meanwhile. */
+struct file *file_open_to_serve(struct file_set *set, const char *path, struct error *error);
 
 /* Reads exactly `size` bytes as they were when the file was opened, or fails. */
 bool file_read(const struct file *file, uint64_t offset, size_t size, void *out, struct error *error);

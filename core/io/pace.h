@@ -17,12 +17,18 @@ static inline double pace_now(void)
     return pace_seconds(now);
 }
 
-/* Whether a file's time is within `seconds` of now. A file server's clock may be ahead of ours. */
-static inline bool pace_is_recent(struct timespec modified, double seconds)
+/* Seconds since a file's time. A file server's clock may be ahead of ours. */
+static inline double pace_age(struct timespec modified)
 {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    double age = pace_seconds(now) - pace_seconds(modified);
+    return pace_seconds(now) - pace_seconds(modified);
+}
+
+/* Whether a file's time is within `seconds` of now. */
+static inline bool pace_is_recent(struct timespec modified, double seconds)
+{
+    double age = pace_age(modified);
     return age < seconds && age > -seconds;
 }
 

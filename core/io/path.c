@@ -3,7 +3,6 @@
 #include "base/text.h"
 
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -44,18 +43,6 @@ bool path_is_within(const char *path, const char *folder)
 {
     const char *rest = text_after(path, folder);
     return rest && (!*rest || *rest == '/' || text_equals(folder, "/"));
-}
-
-bool path_is_safe_to_serve(const char *path)
-{
-    static const char *const hash_stores[] = { "*/models--*/blobs/*", "*/.git/annex/objects/*",
-                                               "*/.dvc/cache/*", NULL };
-    char target[PATH_MAX], folder[PATH_MAX], real_folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%.*s.", (int)(path_name(path) - path), path);
-    if (!realpath(path, target) || !realpath(folder, real_folder))
-        return false;
-    return text_equals(path_name(target), path_name(path)) || path_is_within(target, real_folder) ||
-           text_match_any(target, hash_stores);
 }
 
 mode_t path_granted(const struct stat *status, mode_t bit)

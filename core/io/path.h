@@ -17,9 +17,11 @@ bool path_is_folder(const char *path);
 /* Whether `path` is `folder` or lies below it. Both are resolved. */
 bool path_is_within(const char *path, const char *folder);
 
-/* Whether a file's bytes may be served unparsed. A link in a stranger's checkpoint could name any file
- * of ours, so it must keep its name, stay in its folder, or lead into a cache that stores files by hash. */
+/* safe_to_serve.c, which has the rules. Whether a file may be shown, given the links on the way to it. Every
+ * link in `path` counts as a stranger's, so resolve the part that the user named. */
 bool path_is_safe_to_serve(const char *path);
+/* Whether a folder is evidently a model's, a tokenizer's or a checkpoint's. */
+bool path_is_model_folder(const char *path);
 
 /* As read bits, who besides us has the permission whose bit for others is `bit`. */
 mode_t path_granted(const struct stat *status, mode_t bit);

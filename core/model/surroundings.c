@@ -80,8 +80,8 @@ static bool has_tokenizer(const struct folder *folder)
     return companions_found(folder, COMPANIONS_TOKENIZER);
 }
 
-/* A folder that the checkpoint's own files name, or NULL. A relative path is as the trainer saw it, and it
- * most likely ran here or just above the run. */
+/* A model's folder that the checkpoint's own files name, or NULL. A relative path is as the trainer saw it,
+ * and it most likely ran here or just above the run. */
 static const struct folder *open_named(struct model *model, const char *name,
                                        bool (*is_wanted)(const struct folder *))
 {
@@ -95,7 +95,7 @@ static const struct folder *open_named(struct model *model, const char *name,
     };
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
         const struct folder *folder = paths[i] ? open_resolved(model, paths[i], &ignored) : NULL;
-        if (is_wanted(folder))
+        if (folder && is_wanted(folder) && path_is_model_folder(folder->path))
             return folder;
     }
     return NULL;
@@ -136,6 +136,11 @@ static const char *config_path(const struct place *place)
     return path && path_is_safe_to_serve(path) ? path : NULL;
 }
 
+static cJSON *load_found_config(struct model *model, const char *path, struct error *error)
+{
+    return path && file_open_to_serve(&model->files, path, error) ? load_config(model, path, error) : NULL;
+}
+
 static const char *find_given_config(struct model *model, const struct folder **folder, struct error *error)
 {
     const char *given = model->options->config;
@@ -157,8 +162,8 @@ static bool load_likely_config(struct model *model, struct error *error)
                         error_hint(error, "Correct the file, or give --config another."));
     }
     vector_each (place, &model->places)
-        if (!model->likely_config && config_path(place))
-            model->likely_config = load_config(model, config_path(place), &ignored);
+        if (!model->likely_config)
+            model->likely_config = load_found_config(model, config_path(place), &ignored);
     return true;
 }
 
@@ -211,7 +216,9 @@ static bool try_config(struct config_search *search, const struct folder *folder
                        struct error *error)
 {
     struct model *model = search->model;
-    CLEANUP(json_free) cJSON *config = load_config(model, path, error);
+    CLEANUP(json_free)
+    cJSON *config =
+        model->options->config ? load_config(model, path, error) : load_found_config(model, path, error);
     if (!config)
         return false;
     search->has_met_unknown_class |= !decoder_is_known(config) && folder != search->tokenizer;
@@ -339,6 +346,17 @@ bool model_choose_config(struct model *model, struct error *error)
            native_config_keep_tokens(model, find_tokenizer(model, &ignored), error);
 }
 
+/* A checkpoint could otherwise name any folder as its base, and any Python file there as its code. */
+static bool may_take_code_from_base(struct model *model)
+{
+    struct error ignored;
+    if (model->options->base || !json_get(model->config, "auto_map"))
+        return true;
+    CLEANUP(json_free)
+    cJSON *own = load_found_config(model, folder_file(model->base_folder, "config.json"), &ignored);
+    return json_get(own, "auto_map") != NULL;
+}
+
 bool model_add_companions(struct model *model, struct error *error)
 {
     struct companions companions = { model->companions, &model->files, &model->named->notes, &model->arena,
@@ -358,5 +376,6 @@ bool model_add_companions(struct model *model, struct error *error)
             return false;
     /* Trainer does not always copy a remote-code model's files, and then the base has them. */
     return companions_add_code(&companions, model->config_folder, model->config) &&
-           companions_add_code(&companions, model->base_folder, model->config);
+           (!may_take_code_from_base(model) ||
+            companions_add_code(&companions, model->base_folder, model->config));
 }

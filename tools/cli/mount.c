@@ -1,6 +1,7 @@
 /* The daemon. It forks before it opens anything, so that no thread or device is shared with the parent,
  * which only waits to hear whether the mount is up. */
 #include "cli.h"
+#include "descriptors.h"
 #include "guard.h"
 #include "mount_table.h"
 #include "server.h"
@@ -75,8 +76,10 @@ static int serve(struct invocation *invocation, const char *mount_point, int to_
     struct ckptfs_error error;
     char source[PATH_MAX];
     invocation->options.is_served_lazily = true;
-    struct daemon daemon = { .invocation = invocation, .checkpoint = ckptfs_open(invocation->operands[0], &invocation->options, &error),
-                             .to_parent = to_parent, .lock = PTHREAD_MUTEX_INITIALIZER };
+    struct daemon daemon = { .invocation = invocation,
+                             .checkpoint = ckptfs_open(invocation->operands[0], &invocation->options, &error),
+                             .to_parent = to_parent,
+                             .lock = PTHREAD_MUTEX_INITIALIZER };
     if (!daemon.checkpoint)
         return report_error(&error);
     struct server_options options = { .source = realpath(invocation->operands[0], source)
@@ -124,12 +127,13 @@ static int prepare_mount_point(const char *given, char path[PATH_MAX])
     if (is_resolved)
         guard_clear_leftover(path);
     if (is_resolved && mount_table_is_ours(path))
-        return report(CKPTFS_FAILED, "cannot mount on %s: it is a ckptfs mount already; `ckptfs unmount` it first",
-                      given);
+        return report(CKPTFS_FAILED,
+                      "cannot mount on %s: it is a ckptfs mount already; `ckptfs unmount` it first", given);
     if (!is_resolved || stat(path, &status) != 0)
         return report(CKPTFS_FAILED, "cannot mount on %s: %s%s", given, strerror(errno),
                       errno == ENOENT ? "; make the folder first" : "");
-    return S_ISDIR(status.st_mode) ? CKPTFS_OK : report(CKPTFS_FAILED, "cannot mount on %s: it is not a folder", given);
+    return S_ISDIR(status.st_mode) ? CKPTFS_OK
+                                   : report(CKPTFS_FAILED, "cannot mount on %s: it is not a folder", given);
 }
 
 int run_mount(struct invocation *invocation)
@@ -151,6 +155,6 @@ int run_mount(struct invocation *invocation)
     }
     /* An inherited descriptor, such as a lock, would otherwise be held for the life of the mount. */
     int to_parent = dup3(ends[1], STDERR_FILENO + 1, O_CLOEXEC) < 0 ? ends[1] : STDERR_FILENO + 1;
-    closefrom(to_parent + 1);
+    descriptors_close_from(to_parent + 1);
     return serve_guarded(invocation, mount_point, to_parent);
 }

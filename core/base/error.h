@@ -29,6 +29,22 @@ void error_record_errno(struct error *error, const char *format, ...) PRINTF_LIK
 void error_record_prefix(struct error *error, const char *format, ...) PRINTF_LIKE(2);
 void error_record_hint(struct error *error, const char *format, ...) PRINTF_LIKE(2);
 
+void error_record_no_memory(struct error *error);
+
+/* Callers pass over many a failure, since a file that is absent or malformed may not matter. But when it is
+ * memory or a disk that fails, what they conclude is false. A watch keeps the first such fault that its
+ * thread, or a parallel_run of that thread, records. Watches nest. */
+struct fault_watch {
+    struct error fault;
+    struct fault_watch *outer;
+};
+
+void fault_watch_start(struct fault_watch *watch);
+/* Returns `is_done` if there was no fault. Otherwise fails, with the fault in `error`. */
+bool fault_watch_end(struct fault_watch *watch, bool is_done, struct error *error);
+/* Shows this thread's watch a fault that is neither of errno nor of memory, or that another thread met. */
+void fault_note(const struct error *fault);
+
 static inline bool error_failure(void)
 {
     return false;
@@ -38,5 +54,6 @@ static inline bool error_failure(void)
 #define error_set(...) (error_record(__VA_ARGS__), error_failure())
 #define error_null(...) (error_record(__VA_ARGS__), NULL)
 #define error_errno(...) (error_record_errno(__VA_ARGS__), error_failure())
+#define error_no_memory(error) (error_record_no_memory(error), error_failure())
 #define error_prefix(...) (error_record_prefix(__VA_ARGS__), error_failure())
 #define error_hint(...) (error_record_hint(__VA_ARGS__), error_failure())

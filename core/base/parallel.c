@@ -12,11 +12,14 @@ struct crew {
     pthread_mutex_t lock;
     size_t next, failed; /* under lock; `failed` is `count` until a job fails */
     struct error *error; /* under lock */
+    struct error fault;  /* under lock: one that a job met, even if it went on */
 };
 
 static void *work(void *argument)
 {
     struct crew *crew = argument;
+    struct fault_watch watch;
+    fault_watch_start(&watch);
     pthread_mutex_lock(&crew->lock);
     while (crew->next < crew->failed) {
         size_t index = crew->next++;
@@ -29,13 +32,14 @@ static void *work(void *argument)
             *crew->error = error;
         }
     }
+    fault_watch_end(&watch, true, &crew->fault);
     pthread_mutex_unlock(&crew->lock);
     return NULL;
 }
 
 bool parallel_run(size_t count, unsigned threads, parallel_job *job, void *context, struct error *error)
 {
-    struct crew crew = { job, context, count, PTHREAD_MUTEX_INITIALIZER, 0, count, error };
+    struct crew crew = { job, context, count, PTHREAD_MUTEX_INITIALIZER, 0, count, error, { 0 } };
     pthread_t helpers[MAX_THREADS];
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
@@ -50,6 +54,7 @@ bool parallel_run(size_t count, unsigned threads, parallel_job *job, void *conte
     work(&crew);
     while (started)
         pthread_join(helpers[--started], NULL);
+    fault_note(&crew.fault);
     return crew.failed == count;
 }
 

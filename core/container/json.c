@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <math.h>
 #include <stdio.h>
@@ -9,6 +10,8 @@
 #include <string.h>
 
 enum { MAX_JSON_BYTES = 256 << 20 };
+/* A parsed value takes 100 bytes. Real files, a safetensors header the densest, spend 7 or more on each. */
+enum { LEAST_BYTES_PER_VALUE = 6 };
 
 /* Never part of UTF-8, so no string in a file can pose as a number. */
 #define NUMBER_MARK '\xff'
@@ -17,6 +20,8 @@ static size_t number_size(const char *text)
 {
     static const char digits[] = "0123456789";
     const char *end = text + (*text == '-'), *rest;
+    if (!isalnum((unsigned char)*end))
+        return 0;
     if ((rest = text_after(end, "Infinity")) || (rest = text_after(text, "NaN")))
         return (size_t)(rest - text);
     if (!strspn(end, digits))
@@ -31,27 +36,57 @@ static size_t number_size(const char *text)
     return (size_t)(end - text);
 }
 
-/* Turns each number into a marked string. `out` has room for four times the text. Fails at an escaped NUL,
- * where cJSON would silently cut its string short. */
-static bool quote_numbers(const char *text, char *out)
+static size_t string_size(const char *text)
 {
-    for (bool in_string = false; *text;) {
-        size_t size = in_string ? 0 : number_size(text);
-        if (size) {
+    const char *end = text + 1;
+    while (*(end += strcspn(end, "\"\\")) == '\\')
+        end += end[1] ? 2 : 1;
+    return (size_t)(end - text) + (*end == '"');
+}
+
+/* Gives an upper bound on the number of values, and refuses what would be costly to parse or to print. */
+static bool measure(const char *text, size_t size, size_t *values, struct error *error)
+{
+    size_t most = JSON_FREE_VALUES + size / LEAST_BYTES_PER_VALUE;
+    *values = 1;
+    for (int depth = 0; *text; text += *text == '"' ? string_size(text) : 1) {
+        bool opens = *text == '[' || *text == '{';
+        depth += opens - (depth && (*text == ']' || *text == '}'));
+        if (depth > JSON_MAX_NESTING)
+            return error_set(error, ERROR_UNSUPPORTED, "nests deeper than the limit of %d", JSON_MAX_NESTING);
+        if ((*values += opens || *text == ',') > most)
+            return error_set(error, ERROR_UNSUPPORTED, "has more than the limit of %zu values for its size",
+                             most);
+    }
+    return true;
+}
+
+static bool has_escaped_nul(const char *string, size_t size)
+{
+    for (const char *at = string, *end = string + size;
+         at < end && (at = memchr(at, '\\', (size_t)(end - at))); at += 2)
+        if (text_after(at, "\\u0000"))
+            return true;
+    return false;
+}
+
+enum { QUOTING_BYTES = 3 };
+
+/* Turns each number into a marked string. cJSON would silently cut a string short at an escaped NUL. */
+static bool quote_numbers(const char *text, size_t values, char *out, struct error *error)
+{
+    for (size_t size; *text; text += size) {
+        size_t digits = number_size(text);
+        size = digits ? digits : *text == '"' ? string_size(text) : 1;
+        if (*text == '"' && has_escaped_nul(text, size))
+            return error_set(error, ERROR_CORRUPT, "has a NUL character in a string");
+        if (digits && !values--)
+            return error_set(error, ERROR_CORRUPT, "is not valid JSON: a comma is missing");
+        if (digits)
+            out = mempcpy(out, (char[]){ '"', NUMBER_MARK }, 2);
+        out = mempcpy(out, text, size);
+        if (digits)
             *out++ = '"';
-            *out++ = NUMBER_MARK;
-            out = mempcpy(out, text, size);
-            *out++ = '"';
-            text += size;
-            continue;
-        }
-        if (in_string && *text == '\\' && text_after(text, "\\u0000"))
-            return false;
-        if (in_string && *text == '\\' && text[1])
-            *out++ = *text++;
-        else if (*text == '"')
-            in_string = !in_string;
-        *out++ = *text++;
     }
     return true;
 }
@@ -69,25 +104,45 @@ static bool unquote_numbers(cJSON *node)
     return true;
 }
 
+static bool is_overridden(const cJSON *child, const struct map *last)
+{
+    if (last->count)
+        return map_get(last, child->string) != child;
+    for (const cJSON *later = child->next; later; later = later->next)
+        if (text_equals(later->string, child->string))
+            return true;
+    return false;
+}
+
 /* Python takes the last value of a repeated key, and cJSON would find the first. */
 static bool drop_overridden_keys(cJSON *node, struct error *error)
 {
+    enum { MOST_KEYS_WITHOUT_MAP = 16 };
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     struct map last = { 0 };
     cJSON *child, *next;
+    bool needs_map = cJSON_IsObject(node) && cJSON_GetArraySize(node) > MOST_KEYS_WITHOUT_MAP;
     cJSON_ArrayForEach (child, node)
-        if ((child->string && !map_put(&last, &scratch, child->string, child, error)) ||
-            !drop_overridden_keys(child, error))
+        if ((needs_map && !map_put(&last, &scratch, child->string, child, error)) ||
+            (child->child && !drop_overridden_keys(child, error)))
             return false;
     CLEANUP(json_free) cJSON *dropped = NULL; /* kept until the end, since the map borrows their keys */
     for (child = node->child; child; child = next) {
         next = child->next;
-        if (child->string && map_get(&last, child->string) != child) {
+        if (child->string && is_overridden(child, &last)) {
             cJSON_DetachItemViaPointer(node, child)->next = dropped;
             dropped = child;
         }
     }
     return true;
+}
+
+static bool explain_failure(const char *text, const char *end, struct error *error)
+{
+    unsigned line = 1;
+    for (const char *at = text; end && at < end; at++)
+        line += *at == '\n';
+    return error_set(error, ERROR_CORRUPT, "is not valid JSON, near line %u", line);
 }
 
 cJSON *json_parse(const char *text, size_t size, struct error *error)
@@ -96,22 +151,20 @@ cJSON *json_parse(const char *text, size_t size, struct error *error)
         return error_null(error, ERROR_CORRUPT, "is not JSON in UTF-8");
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     const char *terminated = arena_string(&scratch, text, size, error), *end = NULL;
-    char *quoted = arena_array(&scratch, size + 1, 4, error);
-    if (!terminated || !quoted)
+    size_t values;
+    char *quoted;
+    if (!terminated || !measure(terminated, size, &values, error) ||
+        !(quoted = arena_array(&scratch, size + QUOTING_BYTES * values + 1, 1, error)) ||
+        !quote_numbers(terminated, values, quoted, error))
         return NULL;
-    if (!quote_numbers(terminated, quoted))
-        return error_null(error, ERROR_CORRUPT, "has a NUL character in a string");
+    errno = 0; /* cJSON does not say why it fails */
     cJSON *json = cJSON_ParseWithOpts(quoted, &end, true);
-    if (json && unquote_numbers(json)) {
-        if (!drop_overridden_keys(json, error))
-            json_free(&json);
-        return json;
-    }
-    cJSON_Delete(json);
-    unsigned line = 1;
-    for (const char *at = quoted; end && at < end; at++)
-        line += *at == '\n';
-    return error_null(error, ERROR_CORRUPT, "is not valid JSON, near line %u", line);
+    bool is_good = !json && errno == ENOMEM        ? error_no_memory(error)
+                   : json && unquote_numbers(json) ? drop_overridden_keys(json, error)
+                                                   : explain_failure(quoted, end, error);
+    if (!is_good)
+        json_free(&json);
+    return json;
 }
 
 cJSON *json_load(struct file_set *files, const char *path, struct error *error)
@@ -163,7 +216,7 @@ double json_real(const cJSON *number, double otherwise)
 static bool not_added(cJSON *item, struct error *error)
 {
     cJSON_Delete(item);
-    return error_set(error, ERROR_SYSTEM, "out of memory");
+    return error_no_memory(error);
 }
 
 bool json_set(cJSON *object, const char *key, cJSON *item, struct error *error)
@@ -225,8 +278,8 @@ const char *json_print(const cJSON *json, bool is_indented, struct arena *arena,
 {
     char *text = is_indented ? cJSON_Print(json) : cJSON_PrintUnformatted(json);
     if (!text)
-        return error_null(error, ERROR_SYSTEM, "out of memory");
-    const char *copy = arena_format(arena, error, "%s%s", text, is_indented ? "\n" : "");
+        error_record_no_memory(error);
+    const char *copy = text ? arena_format(arena, error, "%s%s", text, is_indented ? "\n" : "") : NULL;
     cJSON_free(text);
     return copy;
 }

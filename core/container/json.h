@@ -7,6 +7,9 @@
 
 #include <cJSON.h>
 
+/* A file may have JSON_FREE_VALUES however small it is. */
+enum { JSON_MAX_NESTING = 100, JSON_FREE_VALUES = 1 << 20 };
+
 /* The caller owns the result. */
 cJSON *json_parse(const char *text, size_t size, struct error *error);
 cJSON *json_load(struct file_set *files, const char *path, struct error *error);

@@ -1,5 +1,7 @@
 #include "container/pickle.h"
 
+#include "container/value_bounds.h"
+
 #include <string.h>
 
 enum opcode {
@@ -153,7 +155,8 @@ static bool push_string(struct machine *machine, enum value_kind kind, uint64_t 
     if (kind == VALUE_BYTES || memchr(bytes, 0, size))
         return push(machine, make(machine, (struct value){ .kind = VALUE_BYTES }));
     const char *text = arena_string(machine->arena, bytes, size, machine->error);
-    return text && push(machine, make(machine, (struct value){ .kind = kind, .text = text }));
+    struct value value = { .kind = kind, .count = (uint32_t)min_u64(size, UINT32_MAX), .text = text };
+    return text && push(machine, make(machine, value));
 }
 
 static bool push_global(struct machine *machine, const char *name)
@@ -255,8 +258,7 @@ static bool step(struct machine *machine, enum opcode opcode, uint64_t operand)
         return true;
     case MARK:
         if (machine->depth == MAX_PICKLE_NESTING)
-            return error_set(machine->error, ERROR_UNSUPPORTED, "nests deeper than the limit of %d",
-                             MAX_PICKLE_NESTING);
+            return value_bounds_too_deep(machine->error);
         machine->marks[machine->depth++] = machine->stack.count;
         return true;
     case POP:
@@ -342,7 +344,7 @@ static bool step(struct machine *machine, enum opcode opcode, uint64_t operand)
     }
 }
 
-static const struct value *run(struct machine *machine)
+static struct value *run(struct machine *machine)
 {
     uint64_t opcode, operand;
     while (cursor_integer(machine->in, 1, &opcode, machine->error)) {
@@ -363,7 +365,8 @@ const struct value *pickle_parse(struct cursor *in, pickle_resolver *resolve, vo
     struct machine machine = {
         .in = in, .resolve = resolve, .context = context, .arena = arena, .error = error
     };
-    const struct value *root = run(&machine);
+    size_t size = in->left;
+    struct value *root = run(&machine);
     arena_destroy(&machine.scratch);
-    return root;
+    return root && value_bounds_check(root, size - in->left, error) ? root : NULL;
 }

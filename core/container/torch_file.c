@@ -244,11 +244,20 @@ static const struct value *parse_item_start(const struct blob *item, struct curs
     return root;
 }
 
+/* Parsing takes many times a pickle's size in memory, so a small frame must not unpack to a large one. */
+static uint64_t most_pickle_bytes(const struct blob *item)
+{
+    enum { FREE_BYTES = 4 << 20, MOST_RATIO = 32 };
+    return item->frame ? min_u64(FREE_BYTES + MOST_RATIO * item->frame->size, MAX_ITEM_PICKLE_BYTES)
+                       : MAX_ITEM_PICKLE_BYTES;
+}
+
 const struct value *torch_item_parse(struct blob *item, bool wants_storage, struct arena *arena,
                                      struct error *error)
 {
     /* One small read nearly always holds the pickle and reaches the data. */
-    for (size_t wanted = FIRST_READ_BYTES;; wanted *= 8) {
+    size_t most = most_pickle_bytes(item);
+    for (size_t wanted = FIRST_READ_BYTES;; wanted = min_u64(8 * wanted, most)) {
         CLEANUP(arena_destroy) struct arena scratch = { 0 };
         size_t size = min_u64(wanted, item->size);
         uint8_t *bytes = arena_array(&scratch, 1, size, error);
@@ -259,7 +268,9 @@ const struct value *torch_item_parse(struct blob *item, bool wants_storage, stru
             parse_item_start(item, (struct cursor){ bytes, size }, wants_storage, arena, error);
         if (root)
             return root;
-        if (error->kind != ERROR_INCOMPLETE || size < wanted || wanted >= MAX_ITEM_PICKLE_BYTES) {
+        if (error->kind == ERROR_INCOMPLETE && size == most)
+            error_set(error, ERROR_UNSUPPORTED, "its pickle is larger than the limit of %zu bytes", most);
+        if (error->kind != ERROR_INCOMPLETE || size < wanted) {
             error_prefix(error, "%s: the item at byte %" PRIu64, item->file->path,
                          item->frame ? item->frame->offset : item->offset);
             return NULL;

@@ -5,6 +5,9 @@
 
 enum { MAX_WRAPPERS = 8 };
 
+/* A stride of 0 lets a few stored bytes stand for any number. */
+#define MAX_REPEATED_ELEMENTS (UINT64_C(1) << 31)
+
 /* A rebuild function with its arguments, once the calls that only decorate a tensor are peeled off. */
 struct rebuild {
     const char *function;
@@ -98,6 +101,15 @@ static bool refuse(struct rebuild call, struct error *error)
                      name ? name : "");
 }
 
+static bool check_repeats(const struct stored_tensor *tensor, struct error *error)
+{
+    uint64_t stored = tensor->blob.size / dtype_size(tensor->dtype);
+    return shape_count(&tensor->shape) <= stored + MAX_REPEATED_ELEMENTS ||
+           error_set(error, ERROR_UNSUPPORTED,
+                     "its shape %s repeats %" PRIu64 " stored elements past the limit of %" PRIu64,
+                     shape_text(&tensor->shape).text, stored, MAX_REPEATED_ELEMENTS);
+}
+
 bool torch_tensor_parse(const struct value *value, struct stored_tensor *tensor, struct error *error)
 {
     enum { STORAGE, OFFSET, SHAPE, STRIDES, FLAGS_OR_DTYPE = 6 };
@@ -122,7 +134,7 @@ bool torch_tensor_parse(const struct value *value, struct stored_tensor *tensor,
            value_shape(value_at(call.arguments, SHAPE), &tensor->shape, error) &&
            value_shape(value_at(call.arguments, STRIDES), &tensor->strides, error) &&
            apply_flags(value_at(call.arguments, FLAGS_OR_DTYPE + states_dtype), tensor, error) &&
-           stored_tensor_check(tensor, error);
+           stored_tensor_check(tensor, error) && check_repeats(tensor, error);
 }
 
 bool torch_number(const struct value *value, double *number)

@@ -21,8 +21,9 @@ enum value_kind {
 };
 
 struct value {
-    enum value_kind kind;
-    uint32_t count; /* of items */
+    enum value_kind kind : 16;
+    unsigned weight : 16; /* value_bounds_check's own */
+    uint32_t count;       /* of items, or of a parsed text's bytes */
     union {
         int64_t integer;
         double real;

@@ -6,13 +6,19 @@
 #include <string.h>
 #include <yaml.h>
 
-enum { MAX_YAML_BYTES = 64 << 20, MAX_YAML_NESTING = 100 };
+enum { MAX_YAML_BYTES = 16 << 20, TEXT_BYTES_PER_VALUE = 64 };
+
+struct anchor {
+    cJSON *node;
+    size_t values;
+};
 
 struct reader {
     yaml_parser_t parser;
     yaml_event_t event;
     struct arena scratch;
     struct map anchors;
+    size_t values; /* so far, with each alias counted as a copy, which it may become */
     struct error *error;
 };
 
@@ -26,10 +32,19 @@ static void reader_destroy(struct reader *reader)
 static bool advance(struct reader *reader)
 {
     yaml_event_delete(&reader->event);
-    return yaml_parser_parse(&reader->parser, &reader->event) ||
-           error_set(reader->error, ERROR_CORRUPT, "is not YAML: line %zu: %s",
-                     reader->parser.problem_mark.line + 1,
-                     reader->parser.problem ? reader->parser.problem : "out of memory");
+    if (yaml_parser_parse(&reader->parser, &reader->event))
+        return true;
+    if (!reader->parser.problem)
+        return error_no_memory(reader->error);
+    return error_set(reader->error, ERROR_CORRUPT, "is not YAML: line %zu: %s",
+                     reader->parser.problem_mark.line + 1, reader->parser.problem);
+}
+
+static bool count_values(struct reader *reader, size_t values)
+{
+    return (reader->values += values) <= JSON_FREE_VALUES ||
+           error_set(reader->error, ERROR_UNSUPPORTED,
+                     "has more than the limit of %d values, with its aliases", JSON_FREE_VALUES);
 }
 
 static cJSON *create_scalar(const yaml_event_t *event)
@@ -73,10 +88,13 @@ static bool read_children(struct reader *reader, cJSON *node, unsigned depth)
 
 static bool add_alias(struct reader *reader, cJSON *parent, const char *key)
 {
-    cJSON *anchored = map_get(&reader->anchors, (const char *)reader->event.data.alias.anchor);
-    return (anchored && (key ? cJSON_AddItemReferenceToObject(parent, key, anchored)
-                             : cJSON_AddItemReferenceToArray(parent, anchored))) ||
-           error_set(reader->error, ERROR_CORRUPT, "has an alias with no finished anchor before it");
+    const struct anchor *anchor = map_get(&reader->anchors, (const char *)reader->event.data.alias.anchor);
+    if (!anchor)
+        return error_set(reader->error, ERROR_CORRUPT, "has an alias with no finished anchor before it");
+    return count_values(reader, anchor->values) &&
+           ((key ? cJSON_AddItemReferenceToObject(parent, key, anchor->node)
+                 : cJSON_AddItemReferenceToArray(parent, anchor->node)) ||
+            error_no_memory(reader->error));
 }
 
 /* Adds the node that starts at the present event. `key` is NULL in a list. */
@@ -85,9 +103,13 @@ static bool read_node(struct reader *reader, cJSON *parent, const char *key, uns
     const yaml_event_t *event = &reader->event;
     const yaml_char_t *anchor;
     cJSON *node;
-    if (depth > MAX_YAML_NESTING)
+    size_t values_before = reader->values,
+           text_bytes = event->type == YAML_SCALAR_EVENT ? event->data.scalar.length : 0;
+    if (!count_values(reader, 1 + (text_bytes + (key ? strlen(key) : 0)) / TEXT_BYTES_PER_VALUE))
+        return false;
+    if (depth > JSON_MAX_NESTING)
         return error_set(reader->error, ERROR_UNSUPPORTED, "nests deeper than the limit of %d",
-                         MAX_YAML_NESTING);
+                         JSON_MAX_NESTING);
     switch (event->type) {
     case YAML_ALIAS_EVENT:
         return add_alias(reader, parent, key);
@@ -111,7 +133,9 @@ static bool read_node(struct reader *reader, cJSON *parent, const char *key, uns
     const char *name = anchor ? keep_text(reader, anchor) : NULL;
     if ((anchor && !name) || (event->type != YAML_SCALAR_EVENT && !read_children(reader, node, depth)))
         return false;
-    return !name || map_put(&reader->anchors, &reader->scratch, name, node, reader->error);
+    struct anchor finished = { node, reader->values - values_before }, *kept;
+    return !name || ((kept = arena_copy(&reader->scratch, &finished, sizeof finished, reader->error)) &&
+                     map_put(&reader->anchors, &reader->scratch, name, kept, reader->error));
 }
 
 static bool read_document(struct reader *reader, const struct file *file, cJSON *holder)
@@ -123,7 +147,7 @@ static bool read_document(struct reader *reader, const struct file *file, cJSON 
     if (!text)
         return false;
     if (!yaml_parser_initialize(&reader->parser))
-        return error_set(reader->error, ERROR_SYSTEM, "out of memory");
+        return error_no_memory(reader->error);
     yaml_parser_set_input_string(&reader->parser, text, file->size);
     do {
         if (!advance(reader))

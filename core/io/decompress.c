@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 #include <zstd.h>
+#include <zstd_errors.h>
 
 enum {
     DECODERS = 24,
@@ -72,7 +73,7 @@ static struct decoder *choose(struct zstd_pool *pool, const struct zstd_frame *f
 static bool restart(struct decoder *decoder, struct error *error)
 {
     if (!decoder->context && !(decoder->context = ZSTD_createDCtx()))
-        return error_set(error, ERROR_SYSTEM, "out of memory");
+        return error_no_memory(error);
     ZSTD_DCtx_reset(decoder->context, ZSTD_reset_session_only);
     ZSTD_DCtx_setParameter(decoder->context, ZSTD_d_windowLogMax, MAX_WINDOW_LOG);
     decoder->position = decoder->consumed = 0;
@@ -95,6 +96,8 @@ static bool decode(struct decoder *decoder, const struct zstd_frame *frame, ZSTD
         }
         size_t before = output->pos,
                result = ZSTD_decompressStream(decoder->context, output, &decoder->input);
+        if (ZSTD_getErrorCode(result) == ZSTD_error_memory_allocation)
+            return error_no_memory(error);
         if (ZSTD_isError(result))
             return error_set(error, ERROR_CORRUPT, "%s: the compressed item at byte %" PRIu64 ": %s",
                              frame->file->path, frame->offset, ZSTD_getErrorName(result));
@@ -120,7 +123,7 @@ bool zstd_read(const struct zstd_frame *frame, uint64_t offset, size_t *size, vo
 {
     struct zstd_pool *pool = pool_of(frame->file->set);
     if (!pool)
-        return error_set(error, ERROR_SYSTEM, "out of memory");
+        return error_no_memory(error);
 
     struct decoder *decoder;
     pthread_mutex_lock(&pool->lock);

@@ -3,6 +3,9 @@
 
 #include "io/file.h"
 
+/* No frame unpacks to more than this many times its size. */
+enum { ZSTD_MOST_RATIO = 1 << 15 };
+
 struct zstd_frame {
     const struct file *file;
     uint64_t offset, size; /* of the compressed bytes */

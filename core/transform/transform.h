@@ -10,6 +10,10 @@ bool transform_unwrap(struct catalog *catalog, struct error *error);
 /* Removes `prefix`, and a dot after it, from the names that have it. Fails if none has. */
 bool transform_strip_prefix(struct catalog *catalog, const char *prefix, struct error *error);
 
+/* Refuses tensors that repeat their files' bytes so often that reading them all would never end. */
+bool transform_check_repeats(const struct catalog *catalog, const struct file_set *files,
+                             struct error *error);
+
 /* Takes the frozen parameters that the trainer left out from the base model, or fails naming one. */
 struct base_model;
 bool transform_fill(struct catalog *catalog, const struct base_model *base, struct error *error);

@@ -17,7 +17,7 @@ static bool make_room(struct splice *splice, size_t size)
     size_t capacity = max_u64(2 * (splice->pending_size + size), FIRST_CAPACITY);
     uint8_t *grown = realloc(splice->pending, capacity);
     if (!grown)
-        return error_set(splice->error, ERROR_SYSTEM, "out of memory");
+        return error_no_memory(splice->error);
     splice->pending = grown;
     splice->pending_capacity = capacity;
     return true;

@@ -11,13 +11,15 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-enum { MAX_PATTERN_BYTES = 4096, MAX_MATCH_HEAP_KIB = 8 << 10, MAX_STEPS = 200000000 };
+enum { MAX_PATTERN_BYTES = 4096, MAX_MATCH_HEAP_KIB = 8 << 10 };
+/* Each key earns steps for each layer that it is tried on, so that a few cannot spend what many need. */
+enum { FIRST_STEPS = 10000000, STEPS_PER_TRY = 256, MOST_EARNED_STEPS = 200000000 };
 
 struct key_matcher {
     pcre2_match_context *limits;
     pcre2_match_data *data;
     pcre2_code *code; /* of the key in hand, or NULL if that is only a path */
-    int64_t steps_left;
+    int64_t steps_left, steps_to_earn;
 };
 
 static void key_matcher_destroy(const struct key_matcher *matcher)
@@ -36,9 +38,9 @@ static int count_step(pcre2_callout_block *block, void *context)
 static bool key_matcher_init(struct key_matcher *matcher, struct error *error)
 {
     *matcher = (struct key_matcher){ pcre2_match_context_create(NULL), pcre2_match_data_create(1, NULL), NULL,
-                                     MAX_STEPS };
+                                     FIRST_STEPS, MOST_EARNED_STEPS };
     if (!matcher->limits || !matcher->data)
-        return error_set(error, ERROR_SYSTEM, "out of memory");
+        return error_no_memory(error);
     pcre2_set_heap_limit(matcher->limits, MAX_MATCH_HEAP_KIB);
     pcre2_set_callout(matcher->limits, count_step, matcher);
     return true;
@@ -61,14 +63,20 @@ static bool key_matcher_use(struct key_matcher *matcher, const char *key, struct
     if (!key[strspn(key, path_characters)])
         return true;
     const char *pattern = arena_format(&scratch, error, "(.*\\.)?(%s)$", key);
-    int reason;
+    int reason = 0;
     PCRE2_SIZE offset;
     if (pattern && !differs_in_python(key))
         matcher->code =
             pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED,
                           PCRE2_ANCHORED | PCRE2_AUTO_CALLOUT | PCRE2_UTF, &reason, &offset, NULL);
-    return matcher->code ||
-           error_set(error, ERROR_UNSUPPORTED, "is not a regular expression that ckptfs reads");
+    if (!matcher->code)
+        return reason == PCRE2_ERROR_HEAP_FAILED
+                   ? error_no_memory(error)
+                   : error_set(error, ERROR_UNSUPPORTED, "is not a regular expression that ckptfs reads");
+    size_t code_bytes = 0; /* a counted repeat is compiled as that many copies */
+    pcre2_pattern_info(matcher->code, PCRE2_INFO_SIZE, &code_bytes);
+    matcher->steps_left -= (int64_t)code_bytes;
+    return true;
 }
 
 /* EVA writes a key for every layer, and those need no engine: a dot is any character. */
@@ -90,7 +98,11 @@ static bool key_matcher_test(struct key_matcher *matcher, const char *key, const
     if (matcher->code)
         result = pcre2_match(matcher->code, (PCRE2_SPTR)path, PCRE2_ZERO_TERMINATED, 0, 0, matcher->data,
                              matcher->limits);
+    if (result == PCRE2_ERROR_NOMEMORY)
+        return error_no_memory(error);
     *matches = result >= 0;
+    if ((matcher->steps_to_earn -= STEPS_PER_TRY) >= 0)
+        matcher->steps_left += STEPS_PER_TRY;
     return (--matcher->steps_left >= 0 && result >= PCRE2_ERROR_NOMATCH) ||
            error_set(error, ERROR_UNSUPPORTED, "takes too long to match");
 }

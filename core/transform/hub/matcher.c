@@ -19,7 +19,7 @@ static bool start(struct matcher *matcher)
     pcre2_general_context *memory = pcre2_general_context_create(allocate, keep, matcher->arena);
     matcher->found = memory ? pcre2_match_data_create(MOST_GROUPS, memory) : NULL;
     matcher->context = matcher->found ? pcre2_compile_context_create(memory) : NULL;
-    return matcher->context || error_set(matcher->error, ERROR_SYSTEM, "out of memory");
+    return matcher->context || error_no_memory(matcher->error);
 }
 
 const pcre2_code *matcher_compile(struct matcher *matcher, const char *pattern, bool is_anchored)
@@ -41,11 +41,12 @@ bool matcher_search(struct matcher *matcher, const pcre2_code *pattern, const ch
     int groups = pcre2_match(pattern, (PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED, 0, 0, matcher->found, NULL);
     if (groups == PCRE2_ERROR_NOMATCH)
         return false;
-    if (groups <= 0) {
-        matcher->has_failed = true;
+    matcher->has_failed = groups <= 0;
+    if (groups == PCRE2_ERROR_NOMEMORY)
+        return error_no_memory(matcher->error);
+    if (groups <= 0)
         return error_set(matcher->error, ERROR_UNSUPPORTED, "the name %.200s is too intricate to match",
                          text);
-    }
     const size_t *ends = pcre2_get_ovector_pointer(matcher->found);
     *match = (struct match){ .start = ends[0], .size = ends[1] - ends[0] };
     if (groups > 1 && ends[2] != PCRE2_UNSET) {

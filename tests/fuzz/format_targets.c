@@ -12,7 +12,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { WINDOW_BYTES = 128 << 10, MOST_ENTRIES = 24 };
+enum { WINDOW_BYTES = 128 << 10, MOST_ENTRIES = 24, MOST_SWEPT_BYTES = 16 << 20 };
 enum { DTYPE, NAMES, VIEW, OTHER_VIEWS, COMMAND, BASE, SHARDS, CHOICE };
 
 static VECTOR(struct specimen *) specimens;
@@ -133,6 +133,27 @@ static void take_report(char *report, const struct ckptfs_error *error)
     free(report);
 }
 
+static void add_size(void *sum, const char *name, const struct stat *status)
+{
+    (void)name;
+    *(uint64_t *)sum += (uint64_t)status->st_size;
+}
+
+/* A few bytes may rightly stand for gigabytes, and reading those all takes its time. */
+static bool is_large(const char *source, struct ckptfs_options options)
+{
+    struct ckptfs_error error;
+    uint64_t bytes = 0;
+    options.dtype = CKPTFS_DTYPE_MASTER;
+    options.names = CKPTFS_NAMES_TRAINED;
+    options.view = CKPTFS_VIEW_MODEL;
+    struct ckptfs *checkpoint = ckptfs_open(source, &options, &error);
+    if (checkpoint && ckptfs_enter(ckptfs_root(checkpoint), &error))
+        ckptfs_list(ckptfs_root(checkpoint), add_size, &bytes);
+    ckptfs_close(checkpoint);
+    return bytes > MOST_SWEPT_BYTES;
+}
+
 static void run(struct cursor input)
 {
     struct plan plan;
@@ -147,7 +168,11 @@ static void run(struct cursor input)
     snprintf(base, sizeof base, "%s/%s/base", scratch_folder, specimen->name);
     struct ckptfs_options options = options_of(plan.options, base);
     struct ckptfs_error error = { 0 };
-    if (plan.options[COMMAND] % 8 == 2) {
+    bool verifies = plan.options[COMMAND] % 8 == 2;
+    if ((verifies || (options.is_served_lazily && options.dtype == CKPTFS_DTYPE_FP16)) &&
+        is_large(source, options))
+        return;
+    if (verifies) {
         take_report(ckptfs_verify(source, &options, &error), &error);
         return;
     }

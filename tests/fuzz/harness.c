@@ -1,7 +1,6 @@
 /* libFuzzer's entry points. The first two arguments are --TARGET and the corpus, or inputs to replay. */
 #include "harness.h"
 
-#include "base/parallel.h"
 #include "base/text.h"
 #include "io/path.h"
 
@@ -47,18 +46,6 @@ void harness_add_seed(struct cursor content)
     if (corpus_folder)
         harness_write(harness_path(corpus_folder, arena_format(&lasting, &harness_error, "seed-%u", count++)),
                       content);
-}
-
-/* Starting a thread under a sanitizer costs more than a whole input, and makes coverage vary. */
-bool real_parallel_run(size_t count, unsigned threads, parallel_job *job, void *context,
-                       struct error *error) __asm__("__real_parallel_run");
-bool run_on_one_thread(size_t count, unsigned threads, parallel_job *job, void *context,
-                       struct error *error) __asm__("__wrap_parallel_run");
-
-bool run_on_one_thread(size_t count, unsigned threads, parallel_job *job, void *context, struct error *error)
-{
-    (void)threads;
-    return real_parallel_run(count, 1, job, context, error);
 }
 
 static void offer(const struct target *target, const char *name)

@@ -55,7 +55,7 @@ static bool pass_through(const struct companions *companions, struct node *paren
             arena, error, "%s is left out: it is a broken link, or a link to an unrelated file.", path);
         return note && vector_push(arena, companions->notes, note, error);
     }
-    const struct file *file = *added = file_open(companions->files, path, error);
+    const struct file *file = *added = file_open_to_serve(companions->files, path, error);
     return file && (!file->size || file_check_downloaded(file, error)) &&
            node_add_source(parent, path_name(path), file, arena, error);
 }

@@ -51,7 +51,8 @@ static const char *find_peft_file(struct model *model, const struct adapter *ada
 static bool load(struct model *model, struct adapter *adapter, const char *path, struct error *error)
 {
     adapter->origin = path;
-    if (!path || !(adapter->settings = json_load(&model->files, path, error)))
+    if (!path || (!adapter->is_order_given && !file_open_to_serve(&model->files, path, error)) ||
+        !(adapter->settings = json_load(&model->files, path, error)))
         return false;
     return cJSON_IsObject(adapter->settings) ||
            error_set(error, ERROR_CORRUPT, "%s: is not a JSON object", path);

@@ -158,6 +158,8 @@ bool model_open(struct model *model, const char *source, const struct ckptfs_opt
     model->modified = model->files.newest;
     for (size_t i = 0; i < model->earlier_count; i++)
         model->readable &= model->earlier[i].files.readable;
+    for (size_t i = 0; options->is_served_lazily && i <= model->earlier_count; i++)
+        file_set_watch(i < model->earlier_count ? &model->earlier[i].files : &model->files);
     return true;
 }
 

@@ -1,7 +1,6 @@
 #include "model/resume/resume.h"
 
 #include "container/json.h"
-#include "io/path.h"
 #include "model/adaptation.h"
 
 #include <string.h>
@@ -16,8 +15,8 @@ void resume_open_sources(struct model *model)
     struct error ignored; /* only a view that needs the file fails for it */
     for (enum trainer_file kind = 0; kind < TRAINER_FILE_COUNT; kind++) {
         const char *path = folder_file(model->location.trail.items[0], trainer_file_names[kind]);
-        if (path && path_is_safe_to_serve(path))
-            model->trainer_files[kind] = file_open(&model->files, path, &ignored);
+        if (path)
+            model->trainer_files[kind] = file_open_to_serve(&model->files, path, &ignored);
     }
 }
 

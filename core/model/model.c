@@ -30,7 +30,8 @@ static struct catalog *read_catalog(struct model *model, const struct format *fo
     if (key && !loader.has_used_key)
         return error_null(error, ERROR_UNSUPPORTED, "%s: holds one model, and has no key %s", folder->path,
                           key);
-    if (transform_unwrap(loader.catalog, error))
+    if (transform_unwrap(loader.catalog, error) &&
+        transform_check_repeats(loader.catalog, &model->files, error))
         return loader.catalog;
     error_prefix(error, "%s", folder->path);
     return NULL;
@@ -143,8 +144,8 @@ bool model_read(struct model *model, const char *source, const char *tag, struct
                                        (read_trained(model, error) || model_explain_base(model, error)));
 }
 
-bool model_open(struct model *model, const char *source, const struct ckptfs_options *options,
-                struct error *error)
+static bool run_stages(struct model *model, const char *source, const struct ckptfs_options *options,
+                       struct error *error)
 {
     if (!model_start(model, options, error) ||
         !(options->average ? average_read(model, source, error)
@@ -161,6 +162,17 @@ bool model_open(struct model *model, const char *source, const struct ckptfs_opt
     for (size_t i = 0; options->is_served_lazily && i <= model->earlier_count; i++)
         file_set_watch(i < model->earlier_count ? &model->earlier[i].files : &model->files);
     return true;
+}
+
+bool model_open(struct model *model, const char *source, const struct ckptfs_options *options,
+                struct error *error)
+{
+    struct fault_watch watch;
+    fault_watch_start(&watch);
+    bool is_open = fault_watch_end(&watch, run_stages(model, source, options, error), error);
+    if (watch.fault.kind) /* verify takes the catalog even of a model that did not open */
+        model->trained = model->as_saved = NULL;
+    return is_open;
 }
 
 void model_close(struct model *model)

@@ -103,7 +103,7 @@ static bool add_other_view(struct model *model, const struct view *view, struct 
 }
 
 /* Fills a folder of its own first, so that a failure leaves nothing behind. */
-static bool fill_hidden_folder(struct model *model, struct error *error)
+static struct node *build_other_views(struct model *model, struct error *error)
 {
     struct arena *arena = &model->arena;
     struct node *filled = new_folder(model, error);
@@ -111,9 +111,19 @@ static bool fill_hidden_folder(struct model *model, struct error *error)
     for (const struct view *view = views;
          filled && !model->options->hides_other_views && view < views + COUNT_OF(views); view++)
         if (view->path && !add_other_view(model, view, filled, error))
-            return false;
+            return NULL;
     CLEANUP(json_free) cJSON *info = filled ? model_describe(model, false, error) : NULL;
-    if (!info || !node_add_text(filled, "info.json", json_print(info, true, arena, error), arena, error))
+    return info && node_add_text(filled, "info.json", json_print(info, true, arena, error), arena, error)
+               ? filled
+               : NULL;
+}
+
+static bool fill_hidden_folder(struct model *model, struct error *error)
+{
+    struct fault_watch watch;
+    fault_watch_start(&watch);
+    const struct node *filled = build_other_views(model, error);
+    if (!fault_watch_end(&watch, filled != NULL, error) || !filled)
         return false;
     model->hidden->children = filled->children;
     model->hidden->children_by_name = filled->children_by_name;

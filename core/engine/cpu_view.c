@@ -2,6 +2,8 @@
  * dense enough to fetch whole and gather from. */
 #include "engine/cpu.h"
 
+#include "engine/pieces.h"
+
 #include <string.h>
 
 enum {
@@ -95,19 +97,9 @@ bool cpu_read_view(const struct array *array, uint64_t first, uint64_t count, vo
     struct gather gather = { array->view.source,   dtype_size(array->dtype),      layout->sizes.rank,
                              layout->strides.dims, shape_strides(&layout->sizes), error };
     while (count) {
-        /* The largest box that starts at `first` and ends within the run. */
-        struct shape box = layout->sizes;
-        uint64_t offset = array->view.offset;
-        for (unsigned d = 0; d < gather.rank; d++) {
-            uint64_t inner = gather.out_strides.dims[d], index = first / inner % box.dims[d];
-            offset += index * gather.strides[d];
-            bool starts_here = first % inner == 0 && count >= inner;
-            box.dims[d] = starts_here ? min_u64(count / inner, box.dims[d] - index) : 1;
-            if (starts_here)
-                break;
-        }
-        uint64_t step = shape_count(&box);
-        if (!read_box(&gather, &box, offset, out))
+        struct view_box box = view_next_box(array, first, count);
+        uint64_t step = shape_count(&box.sizes);
+        if (!read_box(&gather, &box.sizes, box.offset, out))
             return false;
         out = cpu_advance(out, step * gather.element_bytes);
         first += step;

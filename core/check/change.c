@@ -3,13 +3,9 @@
 #include "base/shape.h"
 #include "check/elements.h"
 #include "engine/cast.h"
-#include "engine/element.h"
 
 #include <math.h>
 #include <string.h>
-
-/* A lane sums 128 squares in fp32, which keeps five digits or more. */
-enum { LANES = 16, TILE_ELEMENTS = 2048 };
 
 void change_add(struct change *total, const struct change *part)
 {
@@ -57,61 +53,30 @@ static void measure_exactly(struct change *change, struct operand first, struct 
     }
 }
 
-/* Magnitudes are kept as bits, which order as the numbers do and put NaN on top. */
-struct lanes {
-    float squares[LANES], first_squares[LANES];
-    int32_t largest[LANES], largest_first[LANES], changed[LANES];
-};
-
-union f32_bits {
-    float number;
-    int32_t bits;
-};
-
-static inline int32_t magnitude_bits(float number)
-{
-    return (union f32_bits){ .number = number }.bits & F32_MAGNITUDE;
-}
-
-static inline int32_t larger(int32_t a, int32_t b)
-{
-    return a > b ? a : b;
-}
-
-static inline void add_to_lane(struct lanes *lanes, size_t lane, float first, float second)
-{
-    float difference = second - first;
-    lanes->squares[lane] += difference * difference;
-    lanes->first_squares[lane] += first * first;
-    lanes->largest[lane] = larger(lanes->largest[lane], magnitude_bits(difference));
-    lanes->largest_first[lane] = larger(lanes->largest_first[lane], magnitude_bits(first));
-    lanes->changed[lane] += magnitude_bits(difference) != 0;
-}
-
 /* Each lane sums by itself, in order, so the width of the machine's vectors changes nothing. */
-VECTORISED static struct lanes sum_f32_tile(const float *first, const float *second)
+VECTORISED static struct tile_sums sum_f32_tile(const float *first, const float *second)
 {
-    struct lanes lanes = { 0 };
-    for (size_t row = 0; row < TILE_ELEMENTS; row += LANES)
-        for (size_t lane = 0; lane < LANES; lane++)
-            add_to_lane(&lanes, lane, first[row + lane], second[row + lane]);
+    struct tile_sums lanes = { 0 };
+    for (size_t row = 0; row < TILE_ELEMENTS; row += TILE_LANES)
+        for (size_t lane = 0; lane < TILE_LANES; lane++)
+            tile_add(&lanes, lane, first[row + lane], second[row + lane]);
     return lanes;
 }
 
 static inline float from_high_half(uint32_t word)
 {
-    return (union f32_bits){ .bits = (int32_t)(word & 0xFFFF0000) }.number;
+    return element_number(word & 0xFFFF0000);
 }
 
 /* The usual type needs no pass to widen it: a word holds two elements, a shift and a mask away. */
-VECTORISED static struct lanes sum_bf16_tile(const loose_u32 *first, const loose_u32 *second)
+VECTORISED static struct tile_sums sum_bf16_tile(const loose_u32 *first, const loose_u32 *second)
 {
-    struct lanes lanes = { 0 };
-    for (size_t row = 0; row < TILE_ELEMENTS / 2; row += LANES)
-        for (size_t lane = 0; lane < LANES; lane++) {
+    struct tile_sums lanes = { 0 };
+    for (size_t row = 0; row < TILE_ELEMENTS / 2; row += TILE_LANES)
+        for (size_t lane = 0; lane < TILE_LANES; lane++) {
             uint32_t a = first[row + lane], b = second[row + lane];
-            add_to_lane(&lanes, lane, from_high_half(a << 16), from_high_half(b << 16));
-            add_to_lane(&lanes, lane, from_high_half(a), from_high_half(b));
+            tile_add(&lanes, lane, from_high_half(a << 16), from_high_half(b << 16));
+            tile_add(&lanes, lane, from_high_half(a), from_high_half(b));
         }
     return lanes;
 }
@@ -129,27 +94,31 @@ static const float *widen(struct operand operand, float *room)
     return room;
 }
 
-/* False, with nothing added, if the tile needs more range than fp32 has. */
-static bool measure_tile(struct change *change, struct operand first, struct operand second)
+bool change_add_tile(struct change *change, const struct tile_sums *lanes)
 {
-    _Alignas(64) float first_room[TILE_ELEMENTS], second_room[TILE_ELEMENTS];
-    struct lanes lanes = first.dtype == DTYPE_BF16 && second.dtype == DTYPE_BF16
-                             ? sum_bf16_tile(first.bytes, second.bytes)
-                             : sum_f32_tile(widen(first, first_room), widen(second, second_room));
     struct change tile = { 0 };
     int32_t largest = 0, largest_first = 0;
-    for (size_t lane = 0; lane < LANES; lane++) {
-        largest = larger(largest, lanes.largest[lane]);
-        largest_first = larger(largest_first, lanes.largest_first[lane]);
-        tile.changed += (uint64_t)lanes.changed[lane];
-        tile.squares += lanes.squares[lane];
-        tile.first_squares += lanes.first_squares[lane];
+    for (size_t lane = 0; lane < TILE_LANES; lane++) {
+        largest = larger(largest, lanes->largest[lane]);
+        largest_first = larger(largest_first, lanes->largest_first[lane]);
+        tile.changed += (uint64_t)lanes->changed[lane];
+        tile.squares += lanes->squares[lane];
+        tile.first_squares += lanes->first_squares[lane];
     }
     if (!squares_well_in_f32(largest) || !squares_well_in_f32(largest_first))
         return false;
-    tile.largest = (union f32_bits){ .bits = largest }.number;
+    tile.largest = element_number((uint32_t)largest);
     change_add(change, &tile);
     return true;
+}
+
+static bool measure_tile(struct change *change, struct operand first, struct operand second)
+{
+    _Alignas(64) float first_room[TILE_ELEMENTS], second_room[TILE_ELEMENTS];
+    struct tile_sums lanes = first.dtype == DTYPE_BF16 && second.dtype == DTYPE_BF16
+                                 ? sum_bf16_tile(first.bytes, second.bytes)
+                                 : sum_f32_tile(widen(first, first_room), widen(second, second_room));
+    return change_add_tile(change, &lanes);
 }
 
 static struct operand skip(struct operand operand, size_t count)

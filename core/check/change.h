@@ -1,9 +1,7 @@
 /* How two runs of elements differ. The same runs give the same sums on every machine. */
 #pragma once
 
-#include "base/dtype.h"
-
-#include <stdint.h>
+#include "engine/tile_sums.h"
 
 /* Zero-initialise to start. The sums leave out the places where either value is NaN or infinite. */
 struct change {
@@ -19,6 +17,8 @@ struct operand {
 
 /* The two types must have the same elements_parts. */
 void change_measure(struct change *change, struct operand first, struct operand second, size_t count);
+/* False, with nothing added, if the tile needs more range than fp32 has. */
+bool change_add_tile(struct change *change, const struct tile_sums *lanes);
 void change_add(struct change *total, const struct change *part);
 /* The norm of the difference over the norm of the first. Infinite if that says too little. */
 double change_relative(const struct change *change);

@@ -4,6 +4,7 @@
 #include "check/elements.h"
 #include "check/spans.h"
 #include "container/json.h"
+#include "gpu/gpu.h"
 #include "handle.h"
 
 struct comparison {
@@ -36,24 +37,45 @@ static bool list_pairs(struct comparison *comparison, struct error *error)
     return true;
 }
 
+static bool measure_on_cpu(const struct engine *engine, const struct pair *pair, uint64_t at, uint64_t end,
+                           char *buffer, struct change *change, struct error *error)
+{
+    struct operand a = { pair->first->dtype, buffer }, b = { pair->second->dtype, buffer + BLOCK_BYTES };
+    for (uint64_t count; at < end; at += count) {
+        count = min_u64(block_elements(a.dtype, b.dtype), end - at);
+        if (!engine->backend->run(pair->first, at, count, buffer, error) ||
+            !engine->backend->run(pair->second, at, count, buffer + BLOCK_BYTES, error))
+            return error_prefix(error, "%s", pair->name);
+        change_measure(change, a, b, count);
+    }
+    return true;
+}
+
+_Static_assert(SPAN_ELEMENTS / TILE_ELEMENTS * sizeof(struct tile_sums) <=
+                   SWEEP_BUFFER_BYTES - 2 * BLOCK_BYTES,
+               "a span's sums fit beside two blocks");
+
+/* A GPU sums the whole tiles. The CPU takes those that fp32 cannot hold, and whatever is left. */
 static bool measure_span(void *context, const struct span *span, struct error *error)
 {
     struct comparison *comparison = context;
     const struct pair *pair = &comparison->pairs.items[span->array];
-    const struct engine *first = &comparison->first->engine, *second = &comparison->second->engine;
-    struct operand a = { pair->first->dtype, span->buffer },
-                   b = { pair->second->dtype, span->buffer + BLOCK_BYTES };
+    const struct engine *engine = &comparison->first->engine;
+    struct tile_sums *sums = (struct tile_sums *)(span->buffer + 2 * BLOCK_BYTES);
+    uint64_t at = span->first, tiles = (span->end - at) / TILE_ELEMENTS;
     struct change change = { 0 };
-    span_prefetch(span, first, pair->first);
-    span_prefetch(span, second, pair->second);
-    for (uint64_t at = span->first, count; at < span->end; at += count) {
-        count = min_u64(block_elements(a.dtype, b.dtype), span->end - at);
-        if (!first->backend->run(pair->first, at, count, span->buffer, error) ||
-            !second->backend->run(pair->second, at, count, span->buffer + BLOCK_BYTES, error))
-            return error_prefix(error, "%s", pair->name);
-        change_measure(&change, a, b, count);
-        progress_advance(&comparison->progress, count * (dtype_size(a.dtype) + dtype_size(b.dtype)));
-    }
+    span_prefetch(span, engine, pair->first);
+    span_prefetch(span, engine, pair->second);
+    if (engine->gpu && tiles &&
+        gpu_sum_tiles(engine->gpu, (const struct array *[]){ pair->first, pair->second }, at, tiles, sums))
+        for (uint64_t i = 0; i < tiles; i++, at += TILE_ELEMENTS)
+            if (!change_add_tile(&change, &sums[i]) &&
+                !measure_on_cpu(engine, pair, at, at + TILE_ELEMENTS, span->buffer, &change, error))
+                return false;
+    if (!measure_on_cpu(engine, pair, at, span->end, span->buffer, &change, error))
+        return false;
+    progress_advance(&comparison->progress, (span->end - span->first) * (dtype_size(pair->first->dtype) +
+                                                                         dtype_size(pair->second->dtype)));
     comparison->changes[span->number] = change;
     return true;
 }

@@ -2,8 +2,6 @@
 
 #include "base/search.h"
 
-#include <sys/resource.h>
-
 bool span_plan_add(struct span_plan *plan, uint64_t count, struct arena *arena, struct error *error)
 {
     plan->total += divide_up(count, SPAN_ELEMENTS);
@@ -17,21 +15,6 @@ struct span_run {
     void *context;
 };
 
-/* Prefetching what is cached adds a quarter to the cost of reading it, and a thread that never sleeps is not
- * waiting for storage. */
-static bool has_waited_lately(struct sweep_worker *worker)
-{
-    enum { PATIENCE_SPANS = 8 };
-    struct rusage usage = { 0 };
-    getrusage(RUSAGE_THREAD, &usage);
-    if (usage.ru_nvcsw != worker->waits)
-        worker->jobs_since_wait = 0;
-    else if (worker->jobs_since_wait < PATIENCE_SPANS)
-        worker->jobs_since_wait++;
-    worker->waits = usage.ru_nvcsw;
-    return worker->jobs_since_wait < PATIENCE_SPANS;
-}
-
 static bool run_span(void *context, uint64_t number, struct sweep_worker *worker, struct error *error)
 {
     const struct span_run *run = context;
@@ -40,7 +23,7 @@ static bool run_span(void *context, uint64_t number, struct sweep_worker *worker
     uint64_t first = (number - (array ? plan->ends.items[array - 1] : 0)) * SPAN_ELEMENTS;
     struct span span = { array,          number,
                          first,          min_u64(first + SPAN_ELEMENTS, plan->counts.items[array]),
-                         worker->buffer, has_waited_lately(worker) };
+                         worker->buffer, sweep_wants_prefetch(worker) };
     return run->job(run->context, &span, error);
 }
 

@@ -5,6 +5,7 @@
 #include "check/elements.h"
 #include "check/spans.h"
 #include "engine/cast.h"
+#include "gpu/gpu.h"
 
 #include <math.h>
 #include <string.h>
@@ -96,6 +97,28 @@ static bool check_block(struct verification *verification, struct subject *subje
     return true;
 }
 
+/* A GPU only tells that a span has nothing to report, as nearly all have. The CPU describes the others. */
+static bool is_confirmed_by_gpu(struct verification *verification, const struct subject *subject,
+                                const struct span *span)
+{
+    struct gpu *gpu = verification->model->engine.gpu;
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct error ignored;
+    size_t count = subject->copies.count, element_bytes = dtype_size(subject->values->dtype);
+    const struct array **copies = gpu ? arena_array(&scratch, count, sizeof *copies, &ignored) : NULL;
+    if (!copies)
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        copies[i] = subject->copies.items[i].values;
+        element_bytes += dtype_size(copies[i]->dtype);
+    }
+    struct gpu_survey survey = { subject->values, subject->is_scanned, copies, count };
+    if (!gpu_confirm(gpu, &survey, span->first, span->end - span->first))
+        return false;
+    progress_advance(&verification->progress, (span->end - span->first) * element_bytes);
+    return true;
+}
+
 static bool check_span(void *context, const struct span *span, struct error *error)
 {
     struct verification *verification = context;
@@ -111,9 +134,10 @@ static bool check_span(void *context, const struct span *span, struct error *err
     }
     struct blob_watcher watcher = { checksums_see, &verification->checksums };
     blob_watch(&watcher);
-    for (bool is_read = true; is_read && block.first < span->end; block.first += block.count) {
+    bool goes_on = !is_confirmed_by_gpu(verification, subject, span);
+    for (; goes_on && block.first < span->end; block.first += block.count) {
         block.count = min_u64(room, span->end - block.first);
-        is_read = check_block(verification, subject, &block);
+        goes_on = check_block(verification, subject, &block);
     }
     blob_watch(NULL);
     return true;

@@ -3,6 +3,7 @@
 
 #include "engine/backend.h"
 #include "engine/cast.h"
+#include "engine/element.h"
 
 #include <string.h>
 
@@ -44,13 +45,13 @@ static bool read_flipped(const struct array *array, uint64_t first, uint64_t cou
     return true;
 }
 
-static bool read_plus_one(const struct array *array, uint64_t first, uint64_t count, loose_f32 *out,
+static bool read_plus_one(const struct array *array, uint64_t first, uint64_t count, loose_u32 *out,
                           struct error *error)
 {
     if (!cpu_read(array->map.source, first, count, out, error))
         return false;
     for (uint64_t i = 0; out && i < count; i++)
-        out[i] += 1;
+        out[i] = element_plus_one(out[i]);
     return true;
 }
 
@@ -103,4 +104,4 @@ static const char *instruction_set(void)
     return cast_best_kernels()->name;
 }
 
-const struct backend cpu_backend = { "cpu", instruction_set, cpu_read, prefetch };
+const struct backend cpu_backend = { instruction_set, cpu_read, prefetch };

@@ -1,11 +1,20 @@
 #include "engine/cpu.h"
 
 #include "engine/cast.h"
+#include "engine/element.h"
 
 /* Elements do not depend on one another, so every vector width gives the same bytes. */
 typedef float lanes __attribute__((vector_size(16), aligned(1), may_alias));
+typedef int32_t lane_bits __attribute__((vector_size(sizeof(lanes))));
 
 enum { LANES = sizeof(lanes) / sizeof(float) };
+
+/* element_mean, in each lane. */
+static lanes finish_lanes(lanes sums, float terms)
+{
+    lane_bits bits = (lane_bits)(sums / terms), is_nan = (bits & F32_MAGNITUDE) > F32_INFINITY;
+    return (lanes)((bits & ~is_nan) | (is_nan & F32_NAN));
+}
 
 /* Division by one changes nothing, so only the last term brings a divisor. */
 static void accumulate(loose_f32 *sums, const loose_f32 *terms, uint64_t count, float divisor)
@@ -14,11 +23,11 @@ static void accumulate(loose_f32 *sums, const loose_f32 *terms, uint64_t count, 
     for (; i + LANES <= count; i += LANES) {
         lanes sum = *(lanes *)(sums + i) + *(const lanes *)(terms + i);
         if (divisor != 1)
-            sum /= divisor;
+            sum = finish_lanes(sum, divisor);
         *(lanes *)(sums + i) = sum;
     }
     for (; i < count; i++)
-        sums[i] = (sums[i] + terms[i]) / divisor;
+        sums[i] = element_number(element_mean(sums[i] + terms[i], divisor));
 }
 
 HOLDS_BLOCK bool cpu_read_mean(const struct array *array, uint64_t first, uint64_t count, void *out,

@@ -1,8 +1,10 @@
 #include "engine/engine.h"
 
 #include "engine/prebuild.h"
+#include "gpu/gpu.h"
 
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -25,45 +27,74 @@ static const struct extent *find_extent(const struct node *file, uint64_t offset
     return &file->extents.items[low];
 }
 
-/* A range may start or end inside an element, which then passes through a buffer of its own. */
-static bool read_array_bytes(const struct backend *backend, const struct array *array, uint64_t offset,
-                             size_t size, char *out, struct error *error)
+static bool is_mere_copy(const struct work_item *items, size_t count)
 {
-    size_t width = dtype_size(array->dtype);
-    for (size_t step; size; offset += step, out += step, size -= step) {
-        size_t skipped = offset % width;
-        if (!skipped && size >= width) {
-            step = size - size % width;
-            if (!backend->run(array, offset / width, step / width, out, error))
-                return false;
-            continue;
-        }
-        char element[sizeof(uint64_t)];
-        if (!backend->run(array, offset / width, 1, element, error))
+    for (size_t i = 0; i < count; i++)
+        if (items[i].array->kind != ARRAY_MEMORY && items[i].array->kind != ARRAY_STORED)
             return false;
-        step = min_u64(size, width - skipped);
-        memcpy(out, element + skipped, step);
+    return true;
+}
+
+bool engine_run(const struct engine *engine, const struct work_item *items, size_t count, struct error *error)
+{
+    if (engine->gpu && !is_mere_copy(items, count) && gpu_read(engine->gpu, items, count))
+        return true;
+    for (const struct work_item *item = items; item < items + count; item++)
+        if (!engine->backend->run(item->array, item->first, item->count, item->out, error))
+            return work_item_blame(item, error);
+    return true;
+}
+
+/* A range may start or end inside an element, which then passes through a buffer of its own. */
+static bool read_part_of_element(const struct engine *engine, const struct work_item *item, size_t skipped,
+                                 size_t size, struct error *error)
+{
+    char element[sizeof(uint64_t)];
+    if (!engine->backend->run(item->array, item->first, 1, element, error))
+        return work_item_blame(item, error);
+    memcpy(item->out, element + skipped, size);
+    return true;
+}
+
+static bool read_extents(const struct engine *engine, const struct node *file, uint64_t offset, uint64_t end,
+                         char *out, struct error *error)
+{
+    struct work_item items[ENGINE_BATCH_ITEMS];
+    size_t count = 0;
+    for (const struct extent *extent = find_extent(file, offset); offset < end;) {
+        const struct array *array = extent->array;
+        uint64_t inside = offset - extent->offset, size = min_u64(end - offset, array_bytes(array) - inside);
+        size_t width = dtype_size(array->dtype), skipped = inside % width;
+        struct work_item item = { array, inside / width, size / width, out, extent->tensor_name };
+        if (skipped || !item.count) {
+            size = min_u64(size, width - skipped);
+            if (!read_part_of_element(engine, &item, skipped, size, error))
+                return false;
+        } else {
+            size = item.count * width;
+            items[count++] = item;
+        }
+        out += size;
+        offset += size;
+        extent += inside + size == array_bytes(array);
+        if (count == COUNT_OF(items) || offset == end) {
+            if (!engine_run(engine, items, count, error))
+                return false;
+            count = 0;
+        }
     }
     return true;
 }
 
-/* With `out` NULL, only prefetches. */
-static bool read_extents(const struct engine *engine, const struct node *file, uint64_t offset, uint64_t end,
-                         char *out, struct error *error)
+static void prefetch_extents(const struct engine *engine, const struct node *file, uint64_t offset,
+                             uint64_t end)
 {
     for (const struct extent *extent = find_extent(file, offset); offset < end; extent++) {
         const struct array *array = extent->array;
         uint64_t inside = offset - extent->offset, size = min_u64(end - offset, array_bytes(array) - inside);
-        size_t width = dtype_size(array->dtype);
-        if (!out)
-            engine->backend->prefetch(array, inside / width, size / width);
-        else if (read_array_bytes(engine->backend, array, inside, size, out, error))
-            out += size;
-        else
-            return extent->tensor_name && error_prefix(error, "%s", extent->tensor_name);
+        engine->backend->prefetch(array, inside / dtype_size(array->dtype), size / dtype_size(array->dtype));
         offset += size;
     }
-    return true;
 }
 
 static bool build_range(const void *engine, const struct node *file, uint64_t offset, size_t size, void *out,
@@ -74,16 +105,35 @@ static bool build_range(const void *engine, const struct node *file, uint64_t of
 
 bool engine_start(struct engine *engine, const struct engine_settings *settings, struct error *error)
 {
-    unsigned threads = settings->threads;
     *engine = (struct engine){ .backend = &cpu_backend,
-                               .threads = threads,
-                               .prebuilder = prebuilder_new(build_range, engine, threads, error) };
-    return engine->prebuilder != NULL;
+                               .settings = *settings,
+                               .held_gpus = calloc(ENGINE_HELD_GPUS, sizeof *engine->held_gpus),
+                               .threads = settings->threads,
+                               .prebuilder = prebuilder_new(build_range, engine, settings->threads, error) };
+    if (!engine->held_gpus || !engine->prebuilder)
+        return error_set(error, ERROR_SYSTEM, "out of memory");
+    return settings->device != ENGINE_CUDA ||
+           (engine->gpu = engine_open_gpu(engine, settings->cuda_index, error));
 }
 
 void engine_stop(struct engine *engine)
 {
     prebuilder_free(engine->prebuilder);
+    gpu_close(engine->gpu);
+    for (size_t i = 0; engine->held_gpus && i < ENGINE_HELD_GPUS; i++)
+        gpu_close(engine->held_gpus[i]);
+    free(engine->held_gpus);
+}
+
+struct gpu *engine_open_gpu(const struct engine *engine, unsigned index, struct error *error)
+{
+    return gpu_open(&(struct gpu_settings){ index, engine->threads, engine->settings.gpu_memory_bytes },
+                    error);
+}
+
+const char *engine_device_name(const struct engine *engine)
+{
+    return engine->gpu ? gpu_name(engine->gpu) : "cpu";
 }
 
 /* A reader has shown itself sequential after a few requests that follow one another. The kernel's requests
@@ -108,7 +158,7 @@ static void prefetch_sources(const struct engine *engine, const struct node *fil
     uint64_t from = until >= end && until <= wanted + AHEAD_STEP_BYTES ? until : end;
     if (from < wanted && (wanted - from >= window / 4 || wanted == file->size) &&
         atomic_compare_exchange_strong(&ahead->requested_until, &until, wanted))
-        read_extents(engine, file, from, wanted, NULL, NULL);
+        prefetch_extents(engine, file, from, wanted);
 }
 
 bool engine_read(const struct engine *engine, const struct node *file, uint64_t offset, size_t size,

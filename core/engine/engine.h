@@ -14,8 +14,15 @@ struct engine_settings {
     uint64_t gpu_memory_bytes; /* or 0 for the default */
 };
 
+enum { ENGINE_HELD_GPUS = 16 };
+
 struct engine {
     const struct backend *backend;
+    /* Where work for the host's memory runs, or NULL. ENGINE_AUTO leaves it so, since the sizes from which a
+     * GPU would gain have not been measured. */
+    struct gpu *gpu;
+    struct engine_settings settings;
+    struct gpu *_Atomic *held_gpus; /* those that were filled, whose buffers the next fill will want */
     unsigned threads;
     struct prebuilder *prebuilder;
     progress_listener *on_progress; /* of an export, or NULL; set these two after engine_start */
@@ -25,6 +32,17 @@ struct engine {
 /* `engine` must not move afterwards. Call engine_stop whether or not this succeeds. */
 bool engine_start(struct engine *engine, const struct engine_settings *settings, struct error *error);
 void engine_stop(struct engine *engine);
+
+/* Give it to gpu_close afterwards. */
+struct gpu *engine_open_gpu(const struct engine *engine, unsigned index, struct error *error);
+/* Such as "cpu" or "cuda:0 (NVIDIA H100)". */
+const char *engine_device_name(const struct engine *engine);
+
+/* Runs items whose memory is the host's: on the engine's GPU, and on the CPU if there is none or it fails. */
+bool engine_run(const struct engine *engine, const struct work_item *items, size_t count,
+                struct error *error);
+/* How many items are worth gathering for one call. */
+enum { ENGINE_BATCH_ITEMS = 128 };
 
 /* One reader's progress through a file. Zero-initialise; threads may share it. */
 struct read_ahead {
@@ -44,6 +62,8 @@ struct sweep_worker {
     unsigned jobs_since_wait;
 };
 enum { SWEEP_BUFFER_BYTES = 1 << 20 };
+/* Call it once in a job. It is false while the sources seem to be cached. */
+bool sweep_wants_prefetch(struct sweep_worker *worker);
 typedef bool sweep_job(void *context, uint64_t index, struct sweep_worker *worker, struct error *error);
 bool engine_share(const struct engine *engine, uint64_t count, sweep_job *job, void *context,
                   struct error *error);

@@ -1,44 +1,107 @@
+/* The fills are laid end to end and cut into jobs of one size, so that many small arrays share a job and a
+ * large one is shared among threads. */
 #include "engine/fill.h"
+
+#include "base/search.h"
+#include "gpu/gpu.h"
+
+/* A job on a GPU ends with a wait, so it is long. */
+enum {
+    CPU_JOB_BYTES = 2 << 20,
+    DOWNLOAD_JOB_BYTES = 4 << 20,
+    UPLOAD_JOB_BYTES = 16 << 20,
+    LEAST_JOB_BYTES = 256 << 10,
+    AHEAD_BYTES = 8 << 20,
+    WIDEST_ELEMENT_BYTES = 8,
+};
 
 struct filling {
     const struct engine *engine;
-    const struct fill *fills;
-    const uint64_t *ends; /* of each fill, in chunks */
+    struct gpu *target; /* or NULL for the host */
+    const struct work_item *wholes;
+    const uint64_t *ends; /* of each, rounded up so that no job ends inside an element */
     size_t count;
+    uint64_t total_bytes, job_bytes;
 };
 
-static bool fill_chunk(void *context, uint64_t chunk, struct sweep_worker *worker, struct error *error)
+/* Takes the items from `*offset` on, until `end` or until there is no more room. */
+static size_t take_items(const struct filling *filling, uint64_t *offset, uint64_t end,
+                         struct work_item items[ENGINE_BATCH_ITEMS])
+{
+    size_t count = 0;
+    for (; *offset < end && count < ENGINE_BATCH_ITEMS; count++) {
+        size_t i = find_end_after(filling->ends, filling->count, *offset);
+        struct work_item item = filling->wholes[i];
+        uint64_t start = i ? filling->ends[i - 1] : 0, stop = min_u64(filling->ends[i], end);
+        size_t width = dtype_size(item.array->dtype);
+        item.first = (*offset - start) / width;
+        item.count = min_u64(item.count, (stop - start) / width) - item.first;
+        item.out = (char *)item.out + item.first * width;
+        items[count] = item;
+        *offset = stop;
+    }
+    return count;
+}
+
+static void prefetch(const struct filling *filling, uint64_t offset, uint64_t end, struct read_ahead *ahead)
+{
+    struct work_item items[ENGINE_BATCH_ITEMS];
+    uint64_t until = ahead->requested_until, wanted = min_u64(end + AHEAD_BYTES, filling->total_bytes);
+    ahead->requested_until = wanted;
+    for (offset = until > offset && until <= wanted ? until : offset; offset < wanted;)
+        for (size_t count = take_items(filling, &offset, wanted, items), i = 0; i < count; i++)
+            filling->engine->backend->prefetch(items[i].array, items[i].first, items[i].count);
+}
+
+static bool run_job(void *context, uint64_t job, struct sweep_worker *worker, struct error *error)
 {
     const struct filling *filling = context;
-    size_t low = 0, high = filling->count - 1;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (filling->ends[middle] > chunk)
-            high = middle;
-        else
-            low = middle + 1;
+    const struct engine *engine = filling->engine;
+    uint64_t offset = job * filling->job_bytes,
+             end = min_u64(offset + filling->job_bytes, filling->total_bytes);
+    if (filling->total_bytes > filling->job_bytes && sweep_wants_prefetch(worker))
+        prefetch(filling, offset, end, &worker->ahead);
+    while (offset < end) {
+        struct work_item items[ENGINE_BATCH_ITEMS];
+        size_t count = take_items(filling, &offset, end, items);
+        if (!(filling->target
+                  ? gpu_write(filling->target, items, count, engine->settings.device == ENGINE_CPU, error)
+                  : engine_run(engine, items, count, error)))
+            return false;
     }
-    const struct fill *fill = &filling->fills[low];
-    uint64_t offset = (chunk - (low ? filling->ends[low - 1] : 0)) * SWEEP_BUFFER_BYTES;
-    uint64_t size = min_u64(SWEEP_BUFFER_BYTES, array_bytes(fill->array) - offset);
-    size_t width = dtype_size(fill->array->dtype);
-    (void)worker;
-    return filling->engine->backend->run(fill->array, offset / width, size / width,
-                                         (char *)fill->out + offset, error) ||
-           error_prefix(error, "%s", fill->name);
+    return true;
+}
+
+static bool run_jobs(struct filling *filling, struct error *error)
+{
+    const struct engine *engine = filling->engine;
+    uint64_t most = filling->target ? UPLOAD_JOB_BYTES : engine->gpu ? DOWNLOAD_JOB_BYTES : CPU_JOB_BYTES;
+    uint64_t share = divide_up(filling->total_bytes / engine->threads + 1, LEAST_JOB_BYTES) * LEAST_JOB_BYTES;
+    filling->job_bytes = min_u64(most, share);
+    return !filling->total_bytes ||
+           engine_share(engine, divide_up(filling->total_bytes, filling->job_bytes), run_job, filling, error);
 }
 
 bool engine_fill(const struct engine *engine, const struct fill *fills, size_t count, int place,
                  struct error *error)
 {
-    if (place != FILL_HOST)
-        return error_set(error, ERROR_UNSUPPORTED, "this ckptfs was built without CUDA");
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    uint64_t *ends = arena_array(&scratch, count, sizeof *ends, error), chunks = 0;
-    if (!ends)
+    struct work_item *wholes = arena_array(&scratch, count, sizeof *wholes, error);
+    uint64_t *ends = arena_array(&scratch, count, sizeof *ends, error);
+    struct filling filling = { .engine = engine, .wholes = wholes, .ends = ends, .count = count };
+    if (!wholes || !ends)
         return false;
-    for (size_t i = 0; i < count; i++)
-        ends[i] = chunks += divide_up(array_bytes(fills[i].array), SWEEP_BUFFER_BYTES);
-    return !chunks ||
-           engine_share(engine, chunks, fill_chunk, &(struct filling){ engine, fills, ends, count }, error);
+    for (size_t i = 0; i < count; i++) {
+        const struct array *array = fills[i].array;
+        wholes[i] = (struct work_item){ array, 0, array->count, fills[i].out, fills[i].name };
+        ends[i] = filling.total_bytes +=
+            divide_up(array_bytes(array), WIDEST_ELEMENT_BYTES) * WIDEST_ELEMENT_BYTES;
+    }
+    if (place == FILL_HOST)
+        return run_jobs(&filling, error);
+    if (!(filling.target = engine_open_gpu(engine, (unsigned)place, error)))
+        return false;
+    bool is_done = gpu_prepare_writes(filling.target, wholes, count, error) && run_jobs(&filling, error);
+    gpu_close(atomic_exchange(&engine->held_gpus[place % ENGINE_HELD_GPUS], filling.target));
+    return is_done;
 }

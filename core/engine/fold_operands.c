@@ -1,9 +1,9 @@
 #include "engine/fold_operands.h"
 
 #include "engine/cpu.h"
+#include "engine/element.h"
 #include "engine/fold_kernels.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -100,7 +100,8 @@ static bool sum_squares(const struct fold *fold, uint64_t first_row, uint64_t ro
         if (!run || !cpu_read(fold->unscaled, first_row * fold->columns + done, step, run, error))
             return false;
         for (uint64_t i = 0; i < step; i++) {
-            squares[fold->update.is_transposed ? column : row] += (double)run[i] * run[i];
+            double *sum = &squares[fold->update.is_transposed ? column : row];
+            *sum = element_add_square(*sum, run[i]);
             if (++column == fold->columns) {
                 column = 0;
                 row++;
@@ -122,7 +123,7 @@ static bool make_gains(const void *context, uint64_t index, float *out, struct e
         !sum_squares(fold, first, fold->update.is_transposed ? fold->rows : count, squares, &scratch, error))
         return false;
     for (uint64_t i = 0; i < count; i++)
-        out[i] /= (float)sqrt(squares[i]);
+        out[i] = element_gain(out[i], squares[i]);
     return true;
 }
 
@@ -136,9 +137,7 @@ bool fold_apply_gains(const struct fold *fold, uint64_t row, uint64_t column, si
     if (!gains)
         return false;
     const float *gain = gains + output % block_outputs;
-    for (size_t i = 0; i < count; i++, gain += by_column) {
-        float scaled = sums[i] * *gain;
-        sums[i] = isnan(scaled) ? NAN : scaled;
-    }
+    for (size_t i = 0; i < count; i++, gain += by_column)
+        sums[i] = element_number(element_result(sums[i] * *gain));
     return true;
 }

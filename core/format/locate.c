@@ -23,12 +23,12 @@ struct walker {
 const char *locate_read_word(const char *path, struct file_set *files, struct arena *arena,
                              struct error *error)
 {
-    const struct file *file = file_open(files, path, error);
+    const struct file *file = file_open_to_serve(files, path, error);
     char *text = file ? file_load(file, 0, min_u64(file->size, MAX_WORD_BYTES), arena, error) : NULL;
     if (!text)
         return NULL;
-    if (strlen(text) < min_u64(file->size, MAX_WORD_BYTES) || !path_is_safe_to_serve(path)) {
-        error_set(error, ERROR_CORRUPT, "%s: is not a line of UTF-8 text in this folder", path);
+    if (strlen(text) < min_u64(file->size, MAX_WORD_BYTES)) {
+        error_set(error, ERROR_CORRUPT, "%s: is not a line of UTF-8 text", path);
         error_hint(error, "Save it again as UTF-8, or pick a checkpoint with --tag.");
         return NULL;
     }

@@ -83,7 +83,7 @@ static const struct array *read_swapped(struct slice *slice, size_t rank, const 
         format_missing_file(folder, name, loader->error);
         return NULL;
     }
-    const struct file *file = file_open(loader->files, path, loader->error);
+    const struct file *file = file_open_to_serve(loader->files, path, loader->error);
     return file ? array_blob(&(struct blob){ .file = file, .size = file->size }, dtype, loader->arena,
                              loader->error)
                 : NULL;

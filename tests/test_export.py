@@ -34,7 +34,7 @@ def unfinished_export(tmp_path, target):
 
     with subprocess.Popen([BINARY, "export", source, target, "--threads", "1"], preexec_fn=restore_signals) as process:
         try:
-            wait_until(lambda: any(target.parent.glob("*/model.safetensors")))
+            wait_until(lambda: any(target.parent.glob(".*/model.safetensors")))
             process.send_signal(signal.SIGSTOP)
             assert not target.exists()
             yield process

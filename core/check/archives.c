@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "io/path.h"
 
-static const char *const torch_files[] = { "*.pt", "*.pth", "*.bin", "*.ckpt", "*.pth.tar", NULL };
 static const char *const other_data[] = { "*.safetensors", "*.swp", "*.metadata", "*.distcp", NULL };
 
 struct lister {
@@ -18,7 +17,7 @@ struct lister {
 static bool list_side_files(struct lister *lister, const struct folder *folder, struct error *error)
 {
     vector_each (entry, &folder->entries)
-        if (!entry->is_folder && text_match_any(entry->name, torch_files) &&
+        if (!entry->is_folder && text_match_any(entry->name, checksummed_names) &&
             !vector_push(&lister->verification->arena, &lister->side_files, entry->path, error))
             return false;
     return true;
@@ -55,7 +54,8 @@ static bool holds_data(const struct model *model, const struct file *file)
     const char *base = model->base_folder ? model->base_folder->path : NULL;
     bool is_of_base = base && !text_equals(base, location->shards->path) &&
                       text_equals(folder_file(model->base_folder, path_name(file->path)), file->path);
-    return !is_of_base && (text_match_any(file->path, torch_files) || text_match_any(file->path, other_data));
+    return !is_of_base &&
+           (text_match_any(file->path, checksummed_names) || text_match_any(file->path, other_data));
 }
 
 static bool list_archives(struct lister *lister, struct error *error)
@@ -89,8 +89,15 @@ static bool list_archives(struct lister *lister, struct error *error)
 static bool add_archive(void *context, size_t index, struct error *error)
 {
     struct lister *lister = context;
-    (void)error;
-    checksums_add_archive(&lister->verification->checksums, lister->archives.items[index]);
+    struct findings *findings = &lister->verification->findings;
+    const char *path = lister->archives.items[index].file->path;
+    bool has_checksums;
+    if (!checksums_add_archive(&lister->verification->checksums, lister->archives.items[index], NULL, NULL,
+                               &has_checksums, error))
+        findings_add_error(findings, error, path, NULL);
+    else if (!has_checksums)
+        findings_add(findings, (struct finding){ SEVERITY_UNCHECKED, "checksum", path, NULL, NULL },
+                     "%s: has data without checksums", path);
     return true;
 }
 
@@ -100,6 +107,6 @@ bool verification_list_archives(struct verification *verification, struct error 
     if (!open_side_files(&lister, error) || !list_archives(&lister, error) ||
         !parallel_run(lister.archives.count, IO_THREADS, add_archive, &lister, error))
         return false;
-    checksums_index(&verification->checksums);
+    members_sort(&verification->checksums.members);
     return true;
 }

@@ -1,13 +1,8 @@
-/* Which tensors a bad checksum touches. */
-#include "check/verification.h"
+#include "check/blame.h"
 
 #include "base/parallel.h"
 #include "base/text.h"
-#include "catalog/origin.h"
-
-struct array_name {
-    const char *tensor, *moment;
-};
+#include "check/sources.h"
 
 /* What is known of one member whose checksum differs. */
 struct blame {
@@ -18,7 +13,7 @@ struct blame {
 };
 
 struct blamer {
-    const struct checksums *checksums;
+    const member_list *members;
     struct blame *blames;
     struct array_name name; /* of the array at hand */
 };
@@ -26,7 +21,7 @@ struct blamer {
 static bool find_bit(void *context, size_t index, struct error *error)
 {
     struct blamer *blamer = context;
-    const struct member *member = &blamer->checksums->members.items[index];
+    const struct member *member = &blamer->members->items[index];
     struct blame *blame = &blamer->blames[index];
     (void)error;
     blame->has_bit = crc_find_flipped_bit(member->stated_crc ^ member->runs.items[0].crc, member->size,
@@ -34,30 +29,23 @@ static bool find_bit(void *context, size_t index, struct error *error)
     return true;
 }
 
-static void note_origin(void *context, const struct blob_place *place, uint64_t size)
+static bool note_source(void *context, struct blob *blob, uint64_t offset, uint64_t size, struct error *error)
 {
     struct blamer *blamer = context;
-    const struct member *member = checksums_find(blamer->checksums, place);
+    struct blob_place place;
+    const struct member *member =
+        blob_locate(blob, offset, &place, error) ? members_find(blamer->members, &place) : NULL;
     if (!member)
-        return;
-    struct blame *blame = &blamer->blames[member - blamer->checksums->members.items];
+        return true;
+    struct blame *blame = &blamer->blames[member - blamer->members->items];
     if (!blame->tensors)
         blame->first = blamer->name;
     blame->tensors += !text_equals(blame->last.tensor, blamer->name.tensor);
     blame->last = blamer->name;
     if (blame->has_bit && !blame->at_bit.tensor &&
-        member->place.offset + blame->bit_offset - place->offset < size)
+        member->place.offset + blame->bit_offset - place.offset < size)
         blame->at_bit = blamer->name;
-}
-
-static void note_subject(struct blamer *blamer, const struct subject *subject)
-{
-    blamer->name = (struct array_name){ subject->name, subject->moment };
-    array_visit_origins(subject->values, 0, subject->values->count, note_origin, blamer);
-    vector_each (copy, &subject->copies) {
-        blamer->name.tensor = copy->name;
-        array_visit_origins(copy->values, 0, copy->values->count, note_origin, blamer);
-    }
+    return true;
 }
 
 static void report_member(struct findings *findings, const struct member *member, const struct blame *blame)
@@ -85,20 +73,23 @@ static void report_member(struct findings *findings, const struct member *member
     }
 }
 
-bool verification_report_checksums(struct verification *verification, struct error *error)
+bool blame_members(const member_list *members, const suspect_list *suspects, unsigned threads,
+                   struct findings *findings, struct error *error)
 {
-    const struct checksums *checksums = &verification->checksums;
-    size_t count = checksums->members.count;
-    if (!count)
+    if (!members->count)
         return true;
-    struct blamer blamer = { .checksums = checksums,
-                             .blames =
-                                 arena_array(&verification->arena, count, sizeof *blamer.blames, error) };
-    if (!blamer.blames || !parallel_run(count, verification->model->engine.threads, find_bit, &blamer, error))
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct blamer blamer = { .members = members,
+                             .blames = arena_array(&scratch, members->count, sizeof *blamer.blames, error) };
+    if (!blamer.blames || !parallel_run(members->count, threads, find_bit, &blamer, error))
         return false;
-    vector_each (subject, &verification->subjects)
-        note_subject(&blamer, *subject);
-    for (size_t i = 0; i < count; i++)
-        report_member(&verification->findings, &checksums->members.items[i], &blamer.blames[i]);
+    struct error ignored; /* what cannot be located is not blamed */
+    struct source_walk walk = { note_source, &blamer, 0, &ignored };
+    vector_each (suspect, suspects) {
+        blamer.name = suspect->name;
+        sources_visit(&walk, suspect->values, 0, suspect->values->count);
+    }
+    for (size_t i = 0; i < members->count; i++)
+        report_member(findings, &members->items[i], &blamer.blames[i]);
     return true;
 }

@@ -2,40 +2,38 @@
  * and only the rest is read here. */
 #pragma once
 
-#include "check/crc_runs.h"
 #include "check/findings.h"
+#include "check/member.h"
+#include "container/zip.h"
 #include "engine/engine.h"
 
-struct member {
-    struct blob_place place;
-    uint64_t size;
-    uint32_t stated_crc;
-    const char *name;
+/* Zero-initialise all but `lock`. */
+struct checksums {
+    struct findings *findings; /* where a member that cannot be read goes; if NULL, it is a failure */
+    const _Atomic bool *is_interrupted; /* or NULL */
     pthread_mutex_t lock;
-    struct crc_runs runs; /* under lock */
+    struct arena arena;     /* this and the fields below are under lock while members are added */
+    member_list members;    /* those not yet known to be good. Sort them before the first read. */
+    uint64_t count, bytes;  /* of all members that have a checksum */
+    uint64_t pending_bytes; /* of `members` */
 };
 
-/* Zero-initialise, and set `findings`. */
-struct checksums {
-    struct findings *findings;
-    pthread_mutex_t lock;
-    struct arena arena;            /* this and the fields below are under lock while archives are added */
-    VECTOR(struct member) members; /* those not yet known to be good; by place, once indexed */
-    uint64_t count, bytes;         /* of all members that have a checksum */
-    uint64_t pending_bytes;        /* of `members` */
-};
+/* The files that may be zips of torch.save, for text_match_any. */
+extern const char *const checksummed_names[];
 
 void checksums_destroy(struct checksums *checksums);
 
-/* Takes a whole file or one of DCP's items, from any thread. Damage is a finding, not a failure. */
-void checksums_add_archive(struct checksums *checksums, struct blob archive);
-/* Call between the last archive and the first read. */
-void checksums_index(struct checksums *checksums);
-/* The member that holds a place, or NULL. */
-struct member *checksums_find(const struct checksums *checksums, const struct blob_place *place);
+/* These add members, from any thread. The first copies the name, and takes the runs over. */
+bool checksums_add(struct checksums *checksums, struct member member, struct error *error);
+/* Of a whole file or one of DCP's items: those that `is_wanted`, or all if that is NULL. A filter that knows
+ * the size of the member's header saves a read by giving it. */
+typedef bool member_filter(const void *context, const struct zip_member *entry, uint32_t *header_size);
+bool checksums_add_archive(struct checksums *checksums, struct blob archive, member_filter *is_wanted,
+                           const void *context, bool *has_checksums, struct error *error);
 
 /* For a blob_watcher. */
 void checksums_see(void *context, const struct blob_place *place, const void *bytes, size_t size);
-/* Reads what was not seen. Leaves in `members` only those whose checksum differs, each with one run. */
+void checksums_drop_good(struct checksums *checksums);
+/* Reads what was not seen, and leaves in `members` only the damaged ones. `progress` may be NULL. */
 bool checksums_finish(struct checksums *checksums, const struct engine *engine, struct progress *progress,
                       struct error *error);

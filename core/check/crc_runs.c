@@ -1,5 +1,7 @@
 #include "check/crc_runs.h"
 
+#include "base/shape.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <zlib.h>
@@ -27,11 +29,30 @@ static void insert(struct crc_runs *runs, size_t index, struct crc_run run)
     runs->items[index] = run;
 }
 
+static size_t count_starting_before(const struct crc_runs *runs, uint64_t offset)
+{
+    size_t low = 0, high = runs->count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (runs->items[middle].start < offset)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+bool crc_runs_find_gap(const struct crc_runs *runs, uint64_t start, uint64_t end, struct crc_run *gap)
+{
+    size_t next = count_starting_before(runs, start + 1);
+    *gap = (struct crc_run){ .start = next ? max_u64(start, runs->items[next - 1].end) : start,
+                             .end = next < runs->count ? min_u64(end, runs->items[next].start) : end };
+    return gap->start < gap->end;
+}
+
 void crc_runs_add(struct crc_runs *runs, struct crc_run run, size_t most)
 {
-    size_t index = runs->count;
-    while (index && runs->items[index - 1].start >= run.end)
-        index--;
+    size_t index = count_starting_before(runs, run.end);
     struct crc_run *before = index ? &runs->items[index - 1] : NULL;
     struct crc_run *after = index < runs->count ? &runs->items[index] : NULL;
     if (before && before->end > run.start)

@@ -45,9 +45,6 @@ struct verification {
 /* archives.c */
 bool verification_list_archives(struct verification *verification, struct error *error);
 
-/* blame.c. Reports the members that were left in `checksums`. */
-bool verification_report_checksums(struct verification *verification, struct error *error);
-
 /* subjects.c */
 bool verification_list_subjects(struct verification *verification, struct error *error);
 

@@ -1,6 +1,7 @@
 /* Runs the checks in order, and makes the report. */
 #include "ckptfs.h"
 
+#include "check/blame.h"
 #include "check/verification.h"
 #include "handle.h"
 
@@ -37,6 +38,23 @@ static void report_limits(struct verification *verification)
                        "it was opened without keeps_evidence");
 }
 
+static bool report_checksums(struct verification *verification, struct error *error)
+{
+    suspect_list suspects = { 0 };
+    vector_each (each, &verification->subjects) {
+        struct suspect suspect = { { (*each)->name, (*each)->moment }, (*each)->values };
+        if (!vector_push(&verification->arena, &suspects, suspect, error))
+            return false;
+        vector_each (copy, &(*each)->copies) {
+            suspect = (struct suspect){ { copy->name, (*each)->moment }, copy->values };
+            if (!vector_push(&verification->arena, &suspects, suspect, error))
+                return false;
+        }
+    }
+    return blame_members(&verification->checksums.members, &suspects, verification->model->engine.threads,
+                         &verification->findings, error);
+}
+
 static bool run_checks(struct verification *verification, struct error *error)
 {
     if (verification->catalog) {
@@ -49,7 +67,7 @@ static bool run_checks(struct verification *verification, struct error *error)
            verification_check_values(verification, error) &&
            checksums_finish(&verification->checksums, &verification->model->engine, &verification->progress,
                             error) &&
-           verification_report_checksums(verification, error);
+           report_checksums(verification, error);
 }
 
 static bool add_totals(const struct verification *verification, cJSON *report, struct error *error)

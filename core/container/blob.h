@@ -13,7 +13,9 @@ enum blob_kind {
 
 struct blob {
     enum blob_kind kind;
-    _Atomic uint32_t header_size; /* of a zip member; 0 until it is known */
+    /* Of the zip member whose header is at `offset`. A BLOB_ZIP_MEMBER has 0 until it is known. The other
+     * kinds have one only inside one of DCP's items. */
+    _Atomic uint32_t header_size;
     const struct file *file;
     uint64_t offset, size;
     const struct zstd_frame *frame;

@@ -33,11 +33,17 @@ int run_export(struct invocation *invocation)
         return report_error(&error);
     signal(SIGXFSZ, SIG_IGN); /* a file size limit is then a failed write, which cleans up */
     handle_stop_signals(interrupt_export);
-    bool is_done = ckptfs_export(checkpoint, invocation->operands[1], &error);
+    const char *target = invocation->operands[1];
+    bool is_complete = true;
+    bool is_done = invocation->is_distributed ? ckptfs_export_share(checkpoint, target, &is_complete, &error)
+                                              : ckptfs_export(checkpoint, target, &error);
     handle_stop_signals(SIG_DFL);
     progress_bar_end();
+    if (is_done && !is_complete)
+        return report(CKPTFS_OK, "%s: this task's share is written; the last task makes the folder appear",
+                      target);
     if (is_done) {
-        report_checkpoint(checkpoint, invocation->operands[1]);
+        report_checkpoint(checkpoint, target);
         return CKPTFS_OK;
     }
     int status = report_error(&error);

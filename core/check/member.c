@@ -1,0 +1,140 @@
+#include "check/member.h"
+
+#include "base/cursor.h"
+#include "check/crc.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    READ_BYTES = 256 << 10,
+    MAX_RUNS = 4096, /* scattered reads beyond that are repeated at the end */
+    DESCRIPTOR_BYTES = 16,
+    ITEM_END_BYTES = 4096, /* more than torch puts after an item's storage */
+    FLAG_HAS_DESCRIPTOR = 8,
+};
+
+static void see_up_to(struct member *member, uint64_t start, const char *bytes, size_t size, size_t most_runs)
+{
+    pthread_mutex_lock(&member->lock);
+    for (struct crc_run run = { .end = start };
+         crc_runs_find_gap(&member->runs, run.end, start + size, &run);) {
+        pthread_mutex_unlock(&member->lock);
+        run.crc = crc_update(0, bytes + (run.start - start), run.end - run.start);
+        pthread_mutex_lock(&member->lock);
+        crc_runs_add(&member->runs, run, most_runs);
+    }
+    pthread_mutex_unlock(&member->lock);
+}
+
+void member_see(struct member *member, uint64_t start, const void *bytes, size_t size)
+{
+    struct error ignored; /* it is met again at the end */
+    see_up_to(member, start, bytes, size, MAX_RUNS);
+    /* A decoder stands here now, and would have to start over later. */
+    if (member->place.frame && start + size == member->size)
+        member_read_statement(member, &ignored);
+}
+
+bool member_read(struct member *member, uint64_t start, uint64_t end, struct error *error)
+{
+    _Alignas(64) char buffer[READ_BYTES];
+    struct blob_place place = member->place;
+    for (uint64_t at = start, size; at < end; at += size) {
+        size = min_u64(sizeof buffer, end - at);
+        place.offset = member->place.offset + at;
+        if (!blob_place_read(&place, size, buffer, error))
+            return false;
+        see_up_to(member, at, buffer, size, SIZE_MAX);
+    }
+    return end < member->size || member_read_statement(member, error);
+}
+
+/* torch states the CRC in a descriptor after the data, which is far cheaper to reach than an item's
+ * directory. Other writers of zips state it in the local header. */
+static bool read_stated_crc(const struct member *member, uint32_t *crc, struct error *error)
+{
+    uint8_t record[ITEM_END_BYTES] = { 0 };
+    struct blob_place place = member->place;
+    size_t size = sizeof record; /* so that a frame reaches its own checksum, if it has one */
+    place.offset += member->size;
+    if (!(place.frame ? zstd_read(place.frame, place.offset, &size, record, error)
+                      : blob_place_read(&place, DESCRIPTOR_BYTES, record, error)))
+        return false;
+    *crc = (uint32_t)little_endian(record + 4, 4);
+    if (memcmp(record, "PK\7\b", 4) == 0 && little_endian(record + 8, 4) == (uint32_t)member->size)
+        return true;
+
+    place.offset = member->place.offset - member->header_size;
+    if (!blob_place_read(&place, 26, record, error))
+        return false;
+    *crc = (uint32_t)little_endian(record + 14, 4);
+    return (!(record[6] & FLAG_HAS_DESCRIPTOR) &&
+            little_endian(record + 22, 4) == min_u64(member->size, UINT32_MAX)) ||
+           error_set(error, ERROR_CORRUPT, "%s: the checksum of %s is missing or damaged", place.file->path,
+                     member->name);
+}
+
+bool member_read_statement(struct member *member, struct error *error)
+{
+    pthread_mutex_lock(&member->lock);
+    bool is_stated = member->is_stated =
+        member->is_stated || read_stated_crc(member, &member->stated_crc, error);
+    pthread_mutex_unlock(&member->lock);
+    return is_stated;
+}
+
+static bool is_decided(const struct member *member)
+{
+    const struct crc_run *run = member->runs.items;
+    return member->is_stated && member->runs.count == 1 && run->start == 0 && run->end == member->size;
+}
+
+bool member_is_good(const struct member *member)
+{
+    return is_decided(member) &&
+           (member->runs.items->crc == member->stated_crc || (member->header_size && !member->stated_crc));
+}
+
+bool member_is_damaged(const struct member *member)
+{
+    return is_decided(member) && !member_is_good(member);
+}
+
+static int compare_numbers(uint64_t a, uint64_t b)
+{
+    return (a > b) - (a < b);
+}
+
+/* A place equals the member that holds it. */
+static int compare_place(const void *key, const void *element)
+{
+    const struct blob_place *place = key;
+    const struct member *member = element;
+    const struct zstd_frame *frame = member->place.frame;
+    int order = compare_numbers((uintptr_t)place->file, (uintptr_t)member->place.file);
+    if (!order)
+        order = compare_numbers(place->frame ? place->frame->offset + 1 : 0, frame ? frame->offset + 1 : 0);
+    if (order || place->offset - member->place.offset < member->size)
+        return order;
+    return compare_numbers(place->offset, member->place.offset);
+}
+
+static int compare_members(const void *a, const void *b)
+{
+    const struct member *first = a, *second = b;
+    return compare_place(&first->place, &(struct member){ .place = second->place });
+}
+
+void members_sort(member_list *members)
+{
+    if (members->count)
+        qsort(members->items, members->count, sizeof *members->items, compare_members);
+}
+
+struct member *members_find(const member_list *members, const struct blob_place *place)
+{
+    return members->count
+               ? bsearch(place, members->items, members->count, sizeof *members->items, compare_place)
+               : NULL;
+}

@@ -6,6 +6,13 @@
 
 enum { MAX_MOMENTS = 16, MAX_MOMENT_NAME_BYTES = 64 };
 
+bool catalog_read_state(struct catalog *catalog, struct error *error)
+{
+    struct late_state *late = catalog->late_state;
+    catalog->late_state = NULL;
+    return !late || late->read(late, error);
+}
+
 struct parameter_state *tensor_state(struct tensor *tensor, struct arena *arena, struct error *error)
 {
     if (!tensor->state)

@@ -14,6 +14,14 @@ struct parameter_state {
     const struct array *step_tensor; /* one number, where reading it has been put off; or NULL */
 };
 
+/* For state that costs more to find than the weights do. `read` attaches it to the reader's own tensors. */
+struct late_state {
+    bool (*read)(struct late_state *late, struct error *error);
+};
+
+/* Call before looking at `state_lost` or a tensor's state, unless the catalog was read for verify. */
+bool catalog_read_state(struct catalog *catalog, struct error *error);
+
 /* Gives the tensor a state if it has none. */
 struct parameter_state *tensor_state(struct tensor *tensor, struct arena *arena, struct error *error);
 /* Fails if `values` is NULL, or is not one floating-point number for each of the parameter's. */

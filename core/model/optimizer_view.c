@@ -7,6 +7,8 @@
 
 bool view_check_state(const struct model *model, struct error *error)
 {
+    if (!catalog_read_state(model->trained, error))
+        return false;
     if (model->trained->state_lost)
         return error_set(error, ERROR_UNSUPPORTED, "%s", model->trained->state_lost);
     vector_each (tensor, &model->trained->tensors)

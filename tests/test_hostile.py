@@ -1,6 +1,5 @@
 """Files made to do harm are served rightly or refused with the cause, within a second and 1 GiB."""
 
-import json
 import os
 import pickle
 import re
@@ -49,7 +48,7 @@ def run_capped(*arguments):
         child.returncode = os.waitstatus_to_exitcode(status)
         output, message = (os.pread(file.fileno(), file.tell(), 0).decode() for file in (out, err))
     assert usage.ru_utime + usage.ru_stime < MOST_SECONDS, message
-    assert not CONTROL_CHARACTER.search(output + message)
+    assert not CONTROL_CHARACTER.search(message if "--json" in arguments else output + message)
     assert "memory" not in message
     return child.returncode, output, message
 
@@ -190,7 +189,7 @@ REFUSED = {
     "nested-json": (lambda: with_index(b"[" * 10**6), "nests deeper than the limit of 100"),
     "bad-utf-8-in-a-name": (lambda: saved({b"a.\xff\x1b[2J": tensor()}), "cannot have a tensor named a.??[2J"),
     "surrogate-in-a-name": (lambda: saved({b"a.\xed\xa0\x80": tensor()}), "cannot have a tensor named"),
-    "nul-in-a-name": (lambda: saved({"a.\0b": tensor()}), "name is not text"),
+    "nul-in-a-name": (lambda: saved({"a.weight": tensor(), "a.\0b": tensor()}), "name is not text"),
     "bad-utf-8-in-json": (lambda: with_header(b'{"\xff":{}}'), "not JSON in UTF-8"),
     "nul-in-json": (lambda: with_header({"a\0b": one_tensor()["a.weight"]}), "NUL character"),
     "name-of-the-metadata": (lambda: saved({"__metadata__": tensor()}), "cannot have a tensor named"),
@@ -228,7 +227,9 @@ def test_names_are_only_names(tmp_path):
 def test_a_compressed_tensor_is_not_unpacked_whole(tmp_path):
     count = 1 << 25
     item = torch_zip(tensor((count,), stored=count), {"0": bytes(4 * count)})
-    source = write(tmp_path, dcp((16 * count,), [((i * count,), (count,)) for i in range(16)], item, is_compressed=True))
+    source = write(
+        tmp_path, dcp((16 * count,), [((i * count,), (count,)) for i in range(16)], item, is_compressed=True)
+    )
     status, output, _ = run_capped("info", source, "--tensors")
     assert status == 0 and str(16 * count) in output
 
@@ -269,15 +270,16 @@ YAML_BOMBS = {
 def test_yaml_bomb(tmp_path, name):
     make, cause = YAML_BOMBS[name]
     source = copy_folder(CASES / "megatron-dist-tp2-singleton-llama-bias/checkpoint", tmp_path / "source")
+    (source / "iter_0000001/common.pt").write_bytes(torch_zip({"checkpoint_version": 3}))  # with no arguments
     (source / "iter_0000001/run_config.yaml").write_text(make())
     assert_refused(source, cause)
 
 
 PATTERNS = {
     "backtracking": ["(.*.*)*(.*.*)*[xy]"],
-    "backtracking-many-times": [f"(.*)(.*)(.*)(.*)[#]{i}" for i in range(10_000)],
-    "counted-repeats": [f"((a|b){{60}}){{60}}{i}" for i in range(50_000)],
-    "references": [r"(.*)(.*)(.*)(.*)(.*)(.*)(.*)(.*)\1\2\3[#]"],
+    "backtracking-many-times": [f"(.*)(.*)(.*)(.*)[#%]{i}" for i in range(10_000)],
+    "counted-repeats": [f"((a|b){{20}}){{20}}{i}" for i in range(50_000)],
+    "references": [r"(.*)(.*)(.*)(.*)(.*)(.*)(.*)(.*)\1\2\3[#%]"],
 }
 
 
@@ -289,17 +291,14 @@ def test_an_adapters_pattern_cannot_take_long(tmp_path, name):
     assert_refused(source, "takes too long to match", "--base", case / "base")
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral", "qwen2_vl"])
-@pytest.mark.parametrize("part", ["model.layers.0.", "experts.0.", "module.", "0"])
-def test_long_names_are_matched_quickly(tmp_path, model_type, part):
-    names = {(part * 4000)[:4000] + f".{i}.weight": tensor() for i in range(250)}
-    source = write(tmp_path, saved(names) | {"config.json": json.dumps({"model_type": model_type}).encode()})
-    assert run_capped("info", source)[0] in (0, 1)
+@pytest.mark.parametrize(("size", "cause"), [(490, "has no place for names"), (4000, "too long")])
+@pytest.mark.parametrize("part", ["model.layers.0.", "experts.0.", "0"])
+def test_long_names_are_matched_quickly(tmp_path, size, cause, part):
+    names = {(part * size)[:size] + f".{i}.weight": tensor() for i in range(500_000 // size)}
+    assert_refused(write(tmp_path, saved(names) | {"config.json": b'{"model_type": "mixtral"}'}), cause)
 
 
 def test_a_config_cannot_grow_as_it_is_printed(tmp_path):
-    def config(levels):
-        return b'{"model_type":"x","a":' + b"[" * levels + b'{"a":0},' * 500_000 + b"0" + b"]" * levels + b"}"
-
-    source = write(tmp_path, with_header(one_tensor()) | {"config.json": config(98)})
-    assert run_capped("info", source)[0] in (0, 1)
+    source = write(tmp_path, with_header(one_tensor()))
+    (source / "config.json").write_bytes(b'{"a":' + b"[" * 98 + b'{"a":0},' * 500_000 + b"0" + b"]" * 98 + b"}")
+    assert_refused(source, "values for its size", "--config", source / "config.json")

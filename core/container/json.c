@@ -12,6 +12,8 @@
 enum { MAX_JSON_BYTES = 256 << 20 };
 /* A parsed value takes 100 bytes. Real files, a safetensors header the densest, spend 7 or more on each. */
 enum { LEAST_BYTES_PER_VALUE = 6 };
+/* Printing indents each value, so a deep one counts as several. */
+enum { LEVELS_PER_VALUE = 8 };
 
 /* Never part of UTF-8, so no string in a file can pose as a number. */
 #define NUMBER_MARK '\xff'
@@ -54,7 +56,7 @@ static bool measure(const char *text, size_t size, size_t *values, struct error 
         depth += opens - (depth && (*text == ']' || *text == '}'));
         if (depth > JSON_MAX_NESTING)
             return error_set(error, ERROR_UNSUPPORTED, "nests deeper than the limit of %d", JSON_MAX_NESTING);
-        if ((*values += opens || *text == ',') > most)
+        if ((*values += opens || *text == ',' ? 1 + (size_t)depth / LEVELS_PER_VALUE : 0) > most)
             return error_set(error, ERROR_UNSUPPORTED, "has more than the limit of %zu values for its size",
                              most);
     }

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "container/json.h"
 
+#include <stdio.h>
 #include <string.h>
 
 enum { MAX_ADAPTERS = 64 };
@@ -111,12 +112,15 @@ bool adapter_list_loras(const struct catalog *catalog, lora_list *loras, struct 
 
 struct tensor *adapter_find_weight(const struct catalog *catalog, const char *module)
 {
-    CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    struct error ignored;
-    struct tensor *weight =
-        catalog_find(catalog, arena_format(&scratch, &ignored, "%sbase_layer.weight", module));
     /* Before PEFT 0.7, an adapted layer held its weight itself. */
-    return weight ? weight : catalog_find(catalog, arena_format(&scratch, &ignored, "%sweight", module));
+    enum { LONGEST_NAME = 4096 };
+    static const char *const leaves[] = { "base_layer.weight", "weight" };
+    struct tensor *weight = NULL;
+    char name[LONGEST_NAME + 1];
+    for (size_t i = 0; !weight && i < COUNT_OF(leaves); i++)
+        if (snprintf(name, sizeof name, "%s%s", module, leaves[i]) <= LONGEST_NAME)
+            weight = catalog_find(catalog, name);
+    return weight;
 }
 
 bool adapter_is_in_file_form(const struct adapter *adapter)

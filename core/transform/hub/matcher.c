@@ -1,6 +1,9 @@
 #include "transform/hub/matcher.h"
 
-enum { MOST_GROUPS = 8 };
+#include <string.h>
+
+/* A pattern with `.*` in it takes the square of a name's length. */
+enum { MOST_GROUPS = 8, MOST_TEXT_BYTES = 512 };
 
 static void *allocate(size_t size, void *arena)
 {
@@ -38,15 +41,19 @@ bool matcher_search(struct matcher *matcher, const pcre2_code *pattern, const ch
 {
     if (matcher->has_failed)
         return false;
-    int groups = pcre2_match(pattern, (PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED, 0, 0, matcher->found, NULL);
+    size_t size = strlen(text);
+    int groups = size > MOST_TEXT_BYTES
+                     ? PCRE2_ERROR_MATCHLIMIT
+                     : pcre2_match(pattern, (PCRE2_SPTR)text, size, 0, 0, matcher->found, NULL);
     if (groups == PCRE2_ERROR_NOMATCH)
         return false;
     matcher->has_failed = groups <= 0;
     if (groups == PCRE2_ERROR_NOMEMORY)
         return error_no_memory(matcher->error);
     if (groups <= 0)
-        return error_set(matcher->error, ERROR_UNSUPPORTED, "the name %.200s is too intricate to match",
-                         text);
+        return error_set(matcher->error, ERROR_UNSUPPORTED,
+                         "the name %.200s is too long or intricate to match", text) ||
+               error_hint(matcher->error, "To keep the names as they are, give --names trained.");
     const size_t *ends = pcre2_get_ovector_pointer(matcher->found);
     *match = (struct match){ .start = ends[0], .size = ends[1] - ends[0] };
     if (groups > 1 && ends[2] != PCRE2_UNSET) {

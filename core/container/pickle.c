@@ -1,70 +1,9 @@
 #include "container/pickle.h"
 
+#include "container/pickle_token.h"
 #include "container/value_bounds.h"
 
 #include <string.h>
-
-enum opcode {
-    MARK = 0x28,
-    EMPTY_TUPLE = 0x29,
-    STOP = 0x2e,
-    POP = 0x30,
-    POP_MARK = 0x31,
-    BINBYTES = 0x42,
-    SHORT_BINBYTES = 0x43,
-    BINFLOAT = 0x47,
-    BININT = 0x4a,
-    BININT1 = 0x4b,
-    BININT2 = 0x4d,
-    NONE = 0x4e,
-    BINPERSID = 0x51,
-    REDUCE = 0x52,
-    BINSTRING = 0x54,
-    SHORT_BINSTRING = 0x55,
-    BINUNICODE = 0x58,
-    EMPTY_LIST = 0x5d,
-    APPEND = 0x61,
-    BUILD = 0x62,
-    GLOBAL = 0x63,
-    APPENDS = 0x65,
-    BINGET = 0x68,
-    LONG_BINGET = 0x6a,
-    BINPUT = 0x71,
-    LONG_BINPUT = 0x72,
-    SETITEM = 0x73,
-    TUPLE = 0x74,
-    SETITEMS = 0x75,
-    EMPTY_DICT = 0x7d,
-    PROTO = 0x80,
-    NEWOBJ = 0x81,
-    TUPLE1 = 0x85,
-    TUPLE2 = 0x86,
-    TUPLE3 = 0x87,
-    NEWTRUE = 0x88,
-    NEWFALSE = 0x89,
-    LONG1 = 0x8a,
-    LONG4 = 0x8b,
-    SHORT_BINUNICODE = 0x8c,
-    BINUNICODE8 = 0x8d,
-    BINBYTES8 = 0x8e,
-    EMPTY_SET = 0x8f,
-    ADDITEMS = 0x90,
-    FROZENSET = 0x91,
-    NEWOBJ_EX = 0x92,
-    STACK_GLOBAL = 0x93,
-    MEMOIZE = 0x94,
-    FRAME = 0x95,
-    BYTEARRAY8 = 0x96,
-};
-
-/* The width of the little-endian number that follows an opcode. */
-static const uint8_t operand_width[256] = {
-    [PROTO] = 1,           [FRAME] = 8,      [BININT1] = 1,     [BININT2] = 2,    [BININT] = 4,
-    [BINFLOAT] = 8,        [LONG1] = 1,      [LONG4] = 4,       [BINGET] = 1,     [LONG_BINGET] = 4,
-    [SHORT_BINBYTES] = 1,  [BINBYTES] = 4,   [BINBYTES8] = 8,   [BYTEARRAY8] = 8, [SHORT_BINUNICODE] = 1,
-    [SHORT_BINSTRING] = 1, [BINUNICODE] = 4, [BINUNICODE8] = 8, [BINSTRING] = 4,  [BINPUT] = 1,
-    [LONG_BINPUT] = 4,
-};
 
 struct machine {
     struct cursor *in;

@@ -13,6 +13,7 @@ enum {
     END64_BYTES = 56,
     DESCRIPTOR_BYTES = 16,
     TAIL_BYTES = 2048,
+    FIRST_ENTRY_BYTES = 1024,
     MAX_DIRECTORY_BYTES = 1 << 30,
     FLAG_HAS_DESCRIPTOR = 8,
     EXTRA_ZIP64 = 1,
@@ -138,7 +139,8 @@ static bool take_entry(zip_member_list *members, struct cursor *in, uint64_t dat
     return member.name && vector_push(arena, members, member, error);
 }
 
-bool zip_list(const struct blob *archive, zip_member_list *members, struct arena *arena, struct error *error)
+static bool list_members(const struct blob *archive, bool is_first_enough, zip_member_list *members,
+                         struct arena *arena, struct error *error)
 {
     struct tail tail = { .archive = archive, .start = archive->size - min_u64(archive->size, TAIL_BYTES) };
     struct directory directory;
@@ -147,6 +149,8 @@ bool zip_list(const struct blob *archive, zip_member_list *members, struct arena
         return false;
     if (directory.size > min_u64(archive->size, MAX_DIRECTORY_BYTES))
         return damaged(error, "its directory is too large") || error_prefix(error, "%s", archive->file->path);
+    if (is_first_enough)
+        directory = (struct directory){ 1, min_u64(directory.size, FIRST_ENTRY_BYTES), directory.offset };
     uint8_t *bytes = arena_array(arena, 1, directory.size + 1, error);
     if (!bytes || !read_through_tail(&tail, directory.offset, directory.size, bytes, error))
         return false;
@@ -155,6 +159,18 @@ bool zip_list(const struct blob *archive, zip_member_list *members, struct arena
         if (!take_entry(members, &in, directory.offset, arena, error))
             return error_prefix(error, "%s", archive->file->path);
     return true;
+}
+
+bool zip_list(const struct blob *archive, zip_member_list *members, struct arena *arena, struct error *error)
+{
+    return list_members(archive, false, members, arena, error);
+}
+
+const struct zip_member *zip_first_member(const struct file *file, struct arena *arena, struct error *error)
+{
+    zip_member_list members = { 0 };
+    struct blob archive = { .file = file, .size = file->size };
+    return list_members(&archive, true, &members, arena, error) ? members.items : NULL;
 }
 
 static bool index_member(struct zip *zip, struct zip_member *member, struct arena *arena, struct error *error)

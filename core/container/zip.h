@@ -23,6 +23,8 @@ bool zip_has_signature(const uint8_t start[4]);
 bool zip_list(const struct blob *archive, zip_member_list *members, struct arena *arena, struct error *error);
 /* The same for a whole file, by name. */
 bool zip_open(struct zip *zip, const struct file *file, struct arena *arena, struct error *error);
+/* Costs two small reads, however long the directory is. */
+const struct zip_member *zip_first_member(const struct file *file, struct arena *arena, struct error *error);
 /* Reads a whole member and checks its CRC, if it has one. */
 bool zip_load(const struct zip_member *member, const struct file *file, struct cursor *content,
               struct arena *arena, struct error *error);

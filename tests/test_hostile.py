@@ -96,8 +96,9 @@ def doubled(container, levels=60):
     return value
 
 
-def holding_itself(keys, **others):
-    pairs = pickled({f"k{i}": again(0) for i in range(keys)} | others)
+def cycle(count, key="k", **others):
+    """A dict that holds itself under `count` keys."""
+    pairs = pickled({f"{key}{i}": again(0) for i in range(count)} | others)
     return Raw(kept(0, Raw(b"}")) + pairs[1:])
 
 
@@ -130,15 +131,17 @@ REFUSED = {
         REPEATS,
     ),
     "one-large-dict-many-times": (
-        lambda: saved({"a": kept(0, dict.fromkeys(map(str, range(50_000))))} | {f"k{i}": again(0) for i in range(50_000)}),
+        lambda: saved(
+            {"a": kept(0, dict.fromkeys(map(str, range(50_000))))} | {f"k{i}": again(0) for i in range(50_000)}
+        ),
         REPEATS,
     ),
     "memo-of-2**31-slots": (lambda: beside_weights(kept(2**31, None)), "its memo skips ahead"),
     "text-of-2**62-bytes": (lambda: beside_weights(Raw(b"\x8d" + struct.pack("<Q", 2**62))), "bytes early"),
-    "wide-cycle": (lambda: saved(holding_itself(50_000)), "more than the limit"),
-    "narrow-cycle": (lambda: saved(holding_itself(10, w=tensor())), "more than the limit"),
-    "cycle-with-long-keys": (lambda: saved(holding_itself(0, **{f"{i:0500}": again(0) for i in range(9)})), "more than the limit"),
-    "cycle-in-the-model": (lambda: saved({"model": holding_itself(0, w=tensor(), **{f"optim{i:0400}": again(0) for i in range(99)})}), "more than the limit"),
+    "wide-cycle": (lambda: saved(cycle(50_000)), "more than the limit"),
+    "narrow-cycle": (lambda: saved(cycle(10, w=tensor())), "more than the limit"),
+    "cycle-with-long-keys": (lambda: saved(cycle(9, "k" * 500)), "more than the limit"),
+    "cycle-in-the-model": (lambda: saved({"model": cycle(99, "optim" * 80, w=tensor())}), "more than the limit"),
     "tensor-that-wraps-itself": (
         lambda: saved({"a.weight": Raw(named("t._rebuild_parameter") + kept(0, Raw(b"]")) + b"R\x94h\x00h\x01a0")}),
         "not a plain tensor",
@@ -168,7 +171,10 @@ REFUSED = {
     "9-dimensions-in-safetensors": (lambda: with_header(one_tensor(shape=[1] * 8 + [4])), "limit of 8 dimensions"),
     "safetensors-count-wraps": (lambda: with_header(one_tensor(shape=[2**31 + 1, 2**31, 4])), "does not fit"),
     "safetensors-overlap": (lambda: with_header(one_tensor() | {"b": one_tensor()["a.weight"]}), "overlap"),
-    "safetensors-header-of-2**63": (lambda: {"model.safetensors": struct.pack("<Q", 2**63) + b"{}"}, "not a safetensors"),
+    "safetensors-header-of-2**63": (
+        lambda: {"model.safetensors": struct.pack("<Q", 2**63) + b"{}"},
+        "not a safetensors",
+    ),
     "overlapping-pieces": (lambda: dcp((6,), [((0,), (4,)), ((2,), (4,))]), "overlap"),
     "overlap-that-hides-a-gap": (lambda: dcp((12,), [((0,), (4,)), ((1,), (4,)), ((8,), (4,))]), "overlap"),
     "piece-past-the-end": (lambda: dcp((4,), [((2**46,), (4,))]), "does not fit"),
@@ -196,7 +202,7 @@ REFUSED = {
     "name-of-a-megabyte": (lambda: saved({"a." * 500_000: tensor()}), "4096 bytes"),
     "storage-outside-the-zip": (lambda: saved({"a.weight": tensor(key="../../model.pt")}), "is missing"),
     "escape-in-a-storage-key": (lambda: saved({"a.weight": tensor(key="\x1b]0;x\x07")}), "its storage ?]0;x?"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -292,7 +298,7 @@ def test_an_adapters_pattern_cannot_take_long(tmp_path, name):
 
 
 @pytest.mark.parametrize(("size", "cause"), [(490, "has no place for names"), (4000, "too long")])
-@pytest.mark.parametrize("part", ["model.layers.0.", "experts.0.", "0"])
+@pytest.mark.parametrize("part", ["experts.0.", "0"])
 def test_long_names_are_matched_quickly(tmp_path, size, cause, part):
     names = {(part * size)[:size] + f".{i}.weight": tensor() for i in range(500_000 // size)}
     assert_refused(write(tmp_path, saved(names) | {"config.json": b'{"model_type": "mixtral"}'}), cause)

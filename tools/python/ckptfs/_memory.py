@@ -1,0 +1,193 @@
+"""Reads regions of tensors into torch's and numpy's memory."""
+
+from __future__ import annotations
+
+import importlib
+import mmap
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ._checkpoint import Checkpoint, TensorInfo
+from ._errors import UsageError
+from ._library import HOST, ckptfs_range, ckptfs_slice, libc
+
+if TYPE_CHECKING:
+    import torch
+
+# Python hears Ctrl-C between two calls of the library.
+_BATCH_BYTES = 2 << 30
+_HUGE_PAGE_BYTES = 2 << 20
+# The types that the library converts between.
+_CASTABLE = {"torch.float32": "F32", "torch.bfloat16": "BF16", "torch.float16": "F16"}
+
+
+class Region(NamedTuple):
+    """Rising indices for each dimension, or if `is_flat`, for the elements in row-major order."""
+
+    ranges: tuple[range, ...]
+    is_flat: bool = False
+
+    @staticmethod
+    def whole(shape: Iterable[int]) -> Region:
+        return Region(tuple(map(range, shape)))
+
+    @staticmethod
+    def flat(start: int, count: int) -> Region:
+        return Region((range(start, start + count),), is_flat=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.ranges))
+
+    def take(self, whole: torch.Tensor) -> torch.Tensor:
+        index = tuple(slice(each.start, each.stop, each.step) for each in self.ranges)
+        return (whole.reshape(-1) if self.is_flat else whole)[index]
+
+
+class Read(NamedTuple):
+    tensor: TensorInfo
+    region: Region
+    out: Any  # of the region's shape
+
+
+def _request(read: Read, address: int, size: int, dtype: str) -> ckptfs_slice:
+    name, ranges = read.tensor.name.encode(errors="surrogateescape"), read.region.ranges
+    request = ckptfs_slice(name, address, size, dtype.encode(), read.region.is_flat, len(ranges))
+    for dimension, indices in enumerate(ranges):
+        request.ranges[dimension] = ckptfs_range(indices.start if indices else 0, len(indices), indices.step)
+    return request
+
+
+def _in_batches(requests: list[ckptfs_slice]) -> Iterator[list[ckptfs_slice]]:
+    first = size = 0
+    for end, request in enumerate(requests, 1):
+        size += request.out_bytes
+        if size >= _BATCH_BYTES or end == len(requests):
+            yield requests[first:end]
+            first, size = end, 0
+
+
+def _prefer_huge_pages(address: int, size: int) -> None:
+    """Faulting new memory in by small pages takes longer than filling it."""
+    if size >= _HUGE_PAGE_BYTES:
+        libc.madvise(address - address % mmap.PAGESIZE, size + address % mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
+def torch_dtype(tensor: TensorInfo) -> torch.dtype:
+    import torch
+
+    dtype = getattr(torch, tensor.torch_dtype, None)
+    if not isinstance(dtype, torch.dtype):
+        raise UsageError(f"{tensor.name}: is {tensor.torch_dtype}, which torch {torch.__version__} does not have")
+    return dtype
+
+
+def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+    import torch
+
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.device.type == "cpu":
+        _prefer_huge_pages(tensor.data_ptr(), tensor.numel() * tensor.element_size())
+    return tensor
+
+
+def _readable_dtype(tensor: TensorInfo, wanted: torch.dtype) -> tuple[torch.dtype, str]:
+    """The type in which the library gives the tensor, for torch and for the library."""
+    if str(wanted) in _CASTABLE and tensor.dtype in _CASTABLE.values():
+        return wanted, _CASTABLE[str(wanted)]
+    return torch_dtype(tensor), tensor.dtype
+
+
+def _place_of(checkpoint: Checkpoint, device: torch.device) -> int | None:
+    """None for memory that the library cannot write to. ROCm's devices are also named cuda."""
+    import torch
+
+    if device.type == "cuda" and torch.version.cuda and checkpoint.can_fill(device.index):
+        return device.index
+    return HOST if device.type == "cpu" else None
+
+
+def _fill_directly(checkpoint: Checkpoint, reads: list[Read], place: int) -> None:
+    import torch
+
+    requests = [
+        _request(
+            read,
+            read.out.data_ptr(),
+            read.out.numel() * read.out.element_size(),
+            _readable_dtype(read.tensor, read.out.dtype)[1],
+        )
+        for read in reads
+    ]
+    if place != HOST:
+        # torch hands out memory that work queued on this stream may still be using.
+        torch.cuda.current_stream(place).synchronize()
+    for batch in _in_batches(requests):
+        checkpoint.read_slices(batch, place)
+
+
+def fill_tensors(checkpoint: Checkpoint, reads: Iterable[Read]) -> None:
+    """Where the library cannot write to a tensor, torch copies to it from a plain one."""
+    import torch
+
+    places: dict[torch.device, int | None] = {}
+    direct: dict[int, list[Read]] = {}
+    for read in reads:
+        out = read.out
+        if out.device not in places:
+            places[out.device] = _place_of(checkpoint, out.device)
+        place, dtype = places[out.device], _readable_dtype(read.tensor, out.dtype)[0]
+        is_plain = type(out) is torch.Tensor and out.is_contiguous() and not out.is_conj() and not out.is_neg()
+        if place is not None and is_plain and dtype == out.dtype:
+            direct.setdefault(place, []).append(read)
+        else:
+            staged = new_tensor(read.region.shape, dtype, "cpu" if place is None else out.device)
+            _fill_directly(checkpoint, [read._replace(out=staged)], HOST if place is None else place)
+            out.copy_(staged)
+    for place, group in direct.items():
+        _fill_directly(checkpoint, group, place)
+
+
+class TorchMemory:
+    def __init__(self, device: torch.device | str | int) -> None:
+        import torch
+
+        self.device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+
+    def read(self, checkpoint: Checkpoint, parts: Iterable[tuple[TensorInfo, Region]]) -> list[Any]:
+        reads = [Read(t, region, new_tensor(region.shape, torch_dtype(t), self.device)) for t, region in parts]
+        fill_tensors(checkpoint, reads)
+        return [read.out for read in reads]
+
+    def flip(self, tensor: Any, dimensions: list[int]) -> Any:
+        import torch
+
+        # flip lacks some types, but has an integer of each size.
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+        return tensor.view(bits).flip(dimensions).view(tensor.dtype)
+
+
+class NumpyMemory:
+    def __init__(self) -> None:
+        self.numpy = importlib.import_module("numpy")
+
+    def _dtype(self, tensor: TensorInfo) -> Any:
+        try:
+            if tensor.dtype.startswith(("BF", "F8", "F4")):
+                return getattr(importlib.import_module("ml_dtypes"), tensor.torch_dtype)
+            return self.numpy.dtype(tensor.torch_dtype)
+        except (ImportError, AttributeError):
+            raise UsageError(
+                f"{tensor.name}: is {tensor.torch_dtype}, which numpy does not have",
+                'Install ml_dtypes, or use framework="pt". For bfloat16, dtype="fp32" also works.',
+            ) from None
+
+    def read(self, checkpoint: Checkpoint, parts: Iterable[tuple[TensorInfo, Region]]) -> list[Any]:
+        reads = [Read(tensor, region, self.numpy.empty(region.shape, self._dtype(tensor))) for tensor, region in parts]
+        requests = [_request(read, read.out.ctypes.data, read.out.nbytes, read.tensor.dtype) for read in reads]
+        for batch in _in_batches(requests):
+            checkpoint.read_slices(batch, HOST)
+        return [read.out for read in reads]
+
+    def flip(self, array: Any, dimensions: list[int]) -> Any:
+        return self.numpy.flip(array, dimensions).copy()

@@ -39,7 +39,8 @@ def build(seed, experts=0):
     settings = sizes | {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
     torch.manual_seed(seed)
     if experts:
-        model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_local_experts=experts, **settings))
+        config = transformers.MixtralConfig(num_local_experts=experts, experts_implementation="eager", **settings)
+        model = transformers.MixtralForCausalLM(config)
     else:
         model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**settings))
     for parameter in model.parameters():
@@ -197,13 +198,14 @@ def under_deepspeed(stage, most_share, folder, experts=0, gives_engine=False, co
             if parameter.requires_grad:
                 assert torch.equal(deepspeed.utils.safe_get_full_fp32_param(parameter), saved.get_parameter(name))
     wanted = {name: value.clone() for name, value in saved.state_dict().items()}
-    assert torch.equal(logits(engine), logits(saved.bfloat16()))
+    saved.bfloat16().model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq  # never saved
+    assert torch.equal(logits(engine), logits(saved))
     step()  # of size 0, which copies the masters to the weights
     assert_rounded(gather_zero(model), wanted)
 
 
 def trainer_loads_its_best(settings, folder, adapter=False):
-    """The evaluation set asks for the opposite of the training set, so the first checkpoint is the best."""
+    """Training lowers the loss, and the highest counts as the best, so that the best is not the last."""
     model = build(0)
     if adapter:
         model = peft.get_peft_model(
@@ -217,16 +219,17 @@ def trainer_loads_its_best(settings, folder, adapter=False):
         eval_steps=1,
         eval_strategy="steps",
         metric_for_best_model="loss",
+        greater_is_better=True,
         per_device_train_batch_size=1,
         learning_rate=0.01,
         dataloader_pin_memory=False,
         disable_tqdm=True,
         **settings,
     )
-    lessons, exam = ([{"input_ids": [1, 2, 3], "labels": [answer] * 3}] * 6 for answer in (4, 5))
-    trainer = transformers.Trainer(model, arguments, train_dataset=lessons, eval_dataset=exam)
+    rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 2
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
     trainer.train()
-    assert trainer.evaluate()["eval_loss"] > trainer.state.best_metric
+    assert trainer.evaluate()["eval_loss"] < trainer.state.best_metric
     assert not list(folder.glob("output/*/model.safetensors")), "the trainer gathered the model"
 
     trainer.accelerator.wait_for_everyone()

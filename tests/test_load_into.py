@@ -69,7 +69,7 @@ def test_wrappers_are_seen_through():
 
 def test_model_with_no_head_takes_the_body_of_one_with_a_head():
     model = new_model().model
-    assert ckptfs.load_into(model, SAMPLE / "checkpoint", names="hub", dtype="master") == ([], [])
+    assert ckptfs.load_into(model, SAMPLE / "checkpoint") == ([], [])
     assert torch.equal(model.norm.weight, load_file(SAMPLE / "expected.safetensors")["model.norm.weight"])
 
 

@@ -91,7 +91,9 @@ class Matcher:
             if (name := f"{prefixes[0]}_extra_state") in checkpoint.tensors and _takes_extra_state(module):
                 plan.extra_states.append((module, name))
                 used.add(name)
-        plan.unexpected = [name for name in checkpoint.tensors if name not in used and not self._is_harmless(name)]
+        owners = {checkpoint.owner(name) for name in used & checkpoint.tensors.keys()}
+        unused = [name for name in checkpoint.tensors if checkpoint.owner(name) not in owners]
+        plan.unexpected = [name for name in unused if not self._is_harmless(name)]
         return plan
 
     def match(self, checkpoint: Checkpoint) -> Plan:

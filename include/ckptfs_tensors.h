@@ -44,8 +44,9 @@ struct ckptfs_tensor *ckptfs_list_tensors(const struct ckptfs *checkpoint, size_
                                           struct ckptfs_error *error);
 
 /* Checks all the slices, then reads them on all the checkpoint's threads. `place` is CKPTFS_HOST, or the
- * index of the GPU whose memory each `out` points to. Work that the caller has queued on that memory must
- * have ended; the values are there on return. */
+ * index of the GPU whose memory each `out` points to. That memory is written after all the work that the
+ * process has started on the GPU, and is complete on return. With no slices, this tells whether the GPU can
+ * be used. */
 bool ckptfs_read_slices(const struct ckptfs *checkpoint, const struct ckptfs_slice *slices, size_t count,
                         int place, struct ckptfs_error *error);
 

@@ -1,8 +1,18 @@
 """What the tests of the Python package share."""
 
+import os
 from pathlib import Path
 
+import ckptfs
 import torch
+from support import CASES, facts
+
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(ckptfs.__file__).parent.parent)}
+WITH_CLASS = sorted(path.parent for path in CASES.glob("*/logits.safetensors"))
+
+
+def base_of(case):
+    return case / "base" if facts(case).get("needs_base") else None
 
 
 def bytes_read():

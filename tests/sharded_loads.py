@@ -114,7 +114,9 @@ def fsdp2_with_tensor_parallel(model):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     columns, rows = parallel.ColwiseParallel(), parallel.RowwiseParallel()
     for layer in model.model.layers:
-        parallel.parallelize_module(layer.mlp, mesh["tp"], {"gate_proj": columns, "up_proj": columns, "down_proj": rows})
+        parallel.parallelize_module(
+            layer.mlp, mesh["tp"], {"gate_proj": columns, "up_proj": columns, "down_proj": rows}
+        )
     return fsdp2(model, mesh["dp"])
 
 
@@ -145,7 +147,9 @@ def placements(folder):
         torch.save(nn.ParameterList(wholes).state_dict(), folder / "model.pt")
     dist.barrier()
     spread = partial(tensor.distribute_tensor, device_mesh=mesh, src_data_rank=None)
-    model = nn.ParameterList(spread(whole * 0, placements=layout) for whole, layout in zip(wholes, layouts * 2, strict=True))
+    model = nn.ParameterList(
+        spread(whole * 0, placements=layout) for whole, layout in zip(wholes, layouts * 2, strict=True)
+    )
     ckptfs.load_into(model, folder / "model.pt")
     for parameter, whole in zip(model, wholes, strict=True):
         assert torch.equal(parameter.to_local(), spread(whole, placements=parameter.placements).to_local())

@@ -1,7 +1,6 @@
 """ckptfs.load_into fills live models with the values that the trained model held."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -10,13 +9,11 @@ import peft
 import pytest
 import torch
 import transformers
-from python_support import assert_rounded, assert_same
+from python_support import ENVIRONMENT, WITH_CLASS, assert_rounded, assert_same, base_of
 from safetensors.torch import load_file, save_file
 from support import CASES, ROOT, SAMPLE, facts
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-
-WITH_CLASS = sorted(path.parent for path in CASES.glob("*/logits.safetensors"))
 
 
 def new_model(case=SAMPLE, dtype=torch.float32, **changes):
@@ -26,10 +23,6 @@ def new_model(case=SAMPLE, dtype=torch.float32, **changes):
 
 def copy_of(model):
     return {name: value.clone() for name, value in model.state_dict().items()}
-
-
-def base_of(case):
-    return case / "base" if facts(case).get("needs_base") else None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
@@ -129,7 +122,10 @@ def test_misfits_are_returned_when_not_strict():
     model.value_head = nn.Linear(2, 1, bias=False)
     del model.model.norm, expected["model.norm.weight"]
     expected["value_head.weight"] = model.value_head.weight.clone()
-    assert ckptfs.load_into(model, SAMPLE / "checkpoint", strict=False) == (["value_head.weight"], ["model.norm.weight"])
+    assert ckptfs.load_into(model, SAMPLE / "checkpoint", strict=False) == (
+        ["value_head.weight"],
+        ["model.norm.weight"],
+    )
     assert_same(model.state_dict(), expected)
     with pytest.raises(ckptfs.Error, match="lacks 2 of"):
         ckptfs.load_into(nn.Linear(2, 2), SAMPLE / "checkpoint", strict=False)
@@ -189,8 +185,7 @@ def test_peft_model_never_takes_a_folded_adapter(tmp_path):
 def ranks():
     """timeout ends the ranks too, where subprocess's own limit would end only their parent."""
     command = ["timeout", "600", sys.executable, ROOT / "tests/sharded_loads.py"]
-    environment = os.environ | {"PYTHONPATH": os.path.dirname(ckptfs.__path__[0])}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as server:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT) as server:
         yield server
 
 

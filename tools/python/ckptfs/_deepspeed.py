@@ -27,7 +27,9 @@ def find_optimizers(model: torch.nn.Module) -> list[Any]:
     if not engine_class:
         return []
     own = {id(parameter) for parameter in model.parameters()}
-    engines: list[Any] = [each for each in (*model.modules(), *gc.get_objects()) if issubclass(type(each), engine_class)]
+    engines: list[Any] = [
+        each for each in (*model.modules(), *gc.get_objects()) if issubclass(type(each), engine_class)
+    ]
     optimizers = [
         vars(engine).get("optimizer")
         for engine in engines

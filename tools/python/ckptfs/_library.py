@@ -95,7 +95,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "ckptfs_reader_close": [None, c_void_p],
     "ckptfs_read": [c_bool, c_void_p, c_uint64, POINTER(c_size_t), c_void_p, _ERROR],
     "ckptfs_export": [c_bool, c_void_p, c_char_p, _ERROR],
-    #TMP "ckptfs_export_share": [c_bool, c_void_p, c_char_p, POINTER(c_bool), _ERROR],
+    "ckptfs_export_share": [c_bool, c_void_p, c_char_p, POINTER(c_bool), _ERROR],
     "ckptfs_interrupt": [None, c_void_p],
     "ckptfs_verify": [c_void_p, c_char_p, _OPTIONS, _ERROR],
     "ckptfs_diff": [c_void_p, c_void_p, c_void_p, _ERROR],

@@ -212,10 +212,9 @@ def trainer_loads_its_best(settings, folder, adapter=False):
     """Training lowers the loss, and the highest counts as the best, so that the best is not the last."""
     model = build(0)
     if adapter:
-        model = peft.get_peft_model(
-            transformers.AutoModelForCausalLM.from_pretrained(publish(model, folder)),
-            peft.LoraConfig(r=3, lora_alpha=6, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM"),
-        )
+        model.name_or_path = str(publish(model, folder))
+        lora = peft.LoraConfig(r=3, lora_alpha=6, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, lora)
     arguments = transformers.TrainingArguments(
         output_dir=str(folder / "output"),
         max_steps=3,

@@ -315,9 +315,9 @@ def test_tasks_export_their_shares(monkeypatch, tmp_path):
 
 def test_ctrl_c_stops_an_export_and_leaves_nothing(tmp_path):
     """Another thread sends it, and can do so only because the library has released the GIL."""
-    size, out = 4 << 30, tmp_path / "out"
+    size, source, out = 2 << 30, tmp_path / "model.safetensors", tmp_path / "out"
     header = json.dumps({"zeros": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
-    with (tmp_path / "sparse.safetensors").open("wb") as file:
+    with source.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + size)
     out.mkdir()
@@ -329,7 +329,7 @@ def test_ctrl_c_stops_an_export_and_leaves_nothing(tmp_path):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        package.export(tmp_path / "sparse.safetensors", out / "model")
+        package.export(source, out / "model")
     signal.signal(signal.SIGINT, before)
     assert not list(out.iterdir())
 
@@ -371,7 +371,7 @@ def test_mount_without_fuse_says_what_is_missing(tmp_path):
     script = f"import ckptfs\nwith ckptfs.mount({str(CHECKPOINT)!r}): pass"
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", hide_devices, "sh", sys.executable, "-c", script]
     result = subprocess.run(command, env=ENVIRONMENT | {"TMPDIR": str(tmp_path)}, capture_output=True, text=True)
-    assert re.search(r"Error: cannot mount on .*/dev/fuse.*\n  .*export", result.stderr), result.stderr
+    assert re.search(r"Error: cannot mount on .*/dev/fuse.*Docker", result.stderr, re.DOTALL), result.stderr
     assert not list(tmp_path.iterdir())
 
 

@@ -19,6 +19,7 @@ from .digests import count_parameters
 from .export_measures import measure_export
 from .inputs import bring_into_cache, default_folder, make_checkpoint
 from .layout_measures import measure_layouts
+from .load_measures import measure_loads
 from .mount_measures import measure_mount
 from .peer_measures import measure_peer
 from .report import HEADER, Line, progress
@@ -50,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-peers", action="store_true", help="run only ckptfs and the ceilings")
     add(
         "--only",
-        choices=["inputs", "export", "mount", "runs", "checks"],
+        choices=["inputs", "export", "mount", "runs", "checks", "loads"],
         help="only make the inputs, or take one kind of measure",
     )
     add("--repeats", type=positive, default=5, help="runs of ckptfs and of each ceiling (%(default)s)")
@@ -61,7 +62,12 @@ def parse_arguments() -> argparse.Namespace:
         if not fnmatch.filter(names, pattern):
             parser.error(f"no row matches {pattern}; the rows are {', '.join(names)}")
     args.rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, pattern) for pattern in args.rows)]
-    wanted = {"mount": ("mount_dtypes", "layouts"), "runs": ("times_runs",), "checks": ("times_checks",)}
+    wanted = {
+        "mount": ("mount_dtypes", "layouts"),
+        "runs": ("times_runs",),
+        "checks": ("times_checks",),
+        "loads": ("loader",),
+    }
     args.rows = [row for row in args.rows if any(getattr(row, field) for field in wanted.get(args.only, ["name"]))]
     if args.only != "inputs":
         for program in args.ckptfs, args.ckptfs.with_name("idle-fuse"), args.ckptfs.with_name("read-timer"):
@@ -74,7 +80,7 @@ def measure_row(row: Row, checkpoint: Path, args: argparse.Namespace) -> Iterato
     with tempfile.TemporaryDirectory(prefix="ckptfs-bench-", dir=args.tmpfs) as scratch:
         subject = Subject(row, checkpoint, args.inputs, Path(scratch), args.ckptfs, args.repeats)
         bring_into_cache(checkpoint)
-        skips_peers = args.no_peers or args.only in ("runs", "checks")
+        skips_peers = args.no_peers or args.only in ("runs", "checks", "loads")
         peers = [] if skips_peers else [measure_peer(subject, peer, args.peer_repeats) for peer in row.peers]
         if args.only in (None, "export"):
             yield from measure_export(subject, peers)
@@ -85,6 +91,8 @@ def measure_row(row: Row, checkpoint: Path, args: argparse.Namespace) -> Iterato
                 yield from measure_layouts(subject)
         if row.times_checks and args.only in (None, "checks"):
             yield from measure_checks(subject)
+        if row.loader and args.only in (None, "loads"):
+            yield from measure_loads(subject, 0 if args.no_peers else args.peer_repeats)
         if row.times_runs and args.only in (None, "runs"):
             yield from measure_runs(subject)
 

@@ -8,6 +8,8 @@ MOUNT_SHARE = 0.01  # of the converter's time
 LAYOUT_SHARE = 0.7  # of the speed of contiguous tensors
 CHECK_SHARE = 0.7  # of the speed of reading the input
 AVERAGE_SPEEDUP = 10
+LOAD_SPEEDUP = 3  # of load_state_dict over the framework's own loader
+LOAD_SLOWDOWN = 1.5  # its time over that of reading a merged file
 LONG_RUN, SINGLE_MOUNTS = 1000, 10  # a run of so many checkpoints may take as long as so many mounts
 
 
@@ -41,6 +43,7 @@ class Row:
     times_runs: bool = False
     times_checks: bool = False
     weights_folder: str = ""  # holds just the files that diff reads
+    loader: str = ""  # the one in loaders.py that load_state_dict is timed against
 
 
 def own_script(name: str) -> str:
@@ -74,7 +77,7 @@ META_LAYOUTS = (
 )
 
 ROWS = [
-    Row("zero3", "bf16", (ZERO_TO_FP32, ZERO_FUNCTION), mount_dtypes=("bf16",), times_checks=True),
+    Row("zero3", "bf16", (ZERO_TO_FP32, ZERO_FUNCTION), mount_dtypes=("bf16",), times_checks=True, loader="zero"),
     Row(
         "fsdp2",
         "fp32",
@@ -82,6 +85,7 @@ ROWS = [
         mount_dtypes=("fp32", "bf16"),
         times_checks=True,
         weights_folder="pytorch_model_fsdp_0",
+        loader="dcp",
     ),
     Row("zero2", "bf16", (ZERO_TO_FP32,), times_runs=True),
     # zero_to_fp32.py fails on these four.

@@ -32,8 +32,8 @@ def _run_mount(source: StrPath, folder: str, words: list[str]) -> None:
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     lines = result.stderr.splitlines()
     if result.returncode:
-        causes = [line.removeprefix("ckptfs: ") for line in lines if not line.startswith(" ")]
-        hints = [line.strip() for line in lines if line.startswith(" ")]
+        causes = [line.removeprefix("ckptfs: ") for line in lines if line.startswith("ckptfs: ")]
+        hints = [line.strip() for line in lines if not line.startswith("ckptfs: ")]  # libfuse's lines too
         message = "\n".join(causes) or f"{PROGRAM} ended with status {result.returncode}"
         raise error_for(result.returncode, message, "\n".join(hints))
     for line in lines:

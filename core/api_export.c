@@ -14,7 +14,7 @@ static bool add_sources(struct export_job *job, const struct model *model, struc
             return false;
     /* A lone file's folder is just where the user keeps it. */
     if (location->is_file)
-        return vector_push(arena, &job->sources, folder->entries.items[0].path, error);
+        return vector_push(arena, &job->sources, location->shards->entries.items[0].path, error);
     vector_each (path, &folder->other_paths)
         if (!vector_push(arena, &job->sources, *path, error))
             return false;

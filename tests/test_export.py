@@ -63,6 +63,13 @@ def test_export_does_not_write_into_the_checkpoint(ckptfs, sample):
     assert sorted(os.listdir(sample)) == sorted(os.listdir(SOURCE))
 
 
+def test_export_may_go_beside_a_lone_file(ckptfs, target):
+    source = target.parent.parent / "weights.safetensors"
+    source.write_bytes((SAMPLE / "hub/model.safetensors").read_bytes())
+    ckptfs("export", source, target)
+    assert_weights(target)
+
+
 def test_failed_write_leaves_nothing(ckptfs, target):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))

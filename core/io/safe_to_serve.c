@@ -203,9 +203,12 @@ struct file *file_open_to_serve(struct file_set *set, const char *path, struct e
     struct file *file = file_open(set, path, error);
     struct step end;
     struct stat status;
-    if (!file || (follow_safely(path, &end) && stat_without_links(end.path, &status) &&
-                  status.st_dev == file->identity.st_dev && status.st_ino == file->identity.st_ino))
-        return file;
-    return error_null(error, ERROR_CORRUPT,
-                      "%s: is a link to an unrelated file, or was replaced as it was opened", path);
+    if (!file)
+        return NULL;
+    if (!follow_safely(path, &end))
+        return error_null(error, ERROR_CORRUPT, "%s: is a link to an unrelated file", path);
+    if (!stat_without_links(end.path, &status) || status.st_dev != file->identity.st_dev ||
+        status.st_ino != file->identity.st_ino)
+        return error_null(error, ERROR_INCOMPLETE, "%s: was replaced while it was being opened", path);
+    return file;
 }

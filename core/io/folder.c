@@ -1,12 +1,15 @@
 #include "io/folder.h"
 
 #include "base/text.h"
+#include "io/file.h"
+#include "io/pace.h"
 #include "io/path.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 static void close_listing(DIR **listing)
 {
@@ -97,6 +100,31 @@ struct folder *folder_only(const struct folder *folder, const char *name, struct
         return NULL;
     only->whole = folder;
     return only;
+}
+
+static void add_to_digest(struct folder_digest *digest, const char *path, unsigned levels)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct error ignored; /* what cannot be read counts as absent */
+    struct stat status;
+    const struct folder *folder = folder_open(path, &scratch, &ignored);
+    if (!folder)
+        return;
+    vector_each (entry, &folder->entries)
+        if (entry->is_folder && levels) {
+            add_to_digest(digest, entry->path, levels - 1);
+        } else if (!entry->is_folder && stat(entry->path, &status) == 0) {
+            digest->stamp += XXH3_64bits_withSeed(entry->path, strlen(entry->path), file_stamp(&status));
+            if (pace_seconds(status.st_ctim) > pace_seconds(digest->changed))
+                digest->changed = status.st_ctim;
+        }
+}
+
+struct folder_digest folder_digest(const char *path)
+{
+    struct folder_digest digest = { 0 };
+    add_to_digest(&digest, path, 1);
+    return digest;
 }
 
 static const char *find(const struct folder *folder, const char *name, bool is_folder)

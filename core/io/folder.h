@@ -3,6 +3,8 @@
 
 #include "base/map.h"
 
+#include <time.h>
+
 struct folder_entry {
     const char *name, *path;
     bool is_folder;
@@ -25,6 +27,15 @@ struct folder *folder_open_relative(const struct folder *folder, const char *rel
 /* A listing of the same folder that shows one file. */
 struct folder *folder_only(const struct folder *folder, const char *name, struct arena *arena,
                            struct error *error);
+
+/* What the files in a folder and its subfolders tell, for where its own times cannot be trusted: an object
+ * store has no folders, and its mount may date one by when it was last listed. */
+struct folder_digest {
+    uint64_t stamp; /* changes when a file is added, removed, written or replaced */
+    struct timespec changed;
+};
+
+struct folder_digest folder_digest(const char *path);
 
 /* These take a NULL folder as empty, and return NULL if there is no such entry. */
 const char *folder_file(const struct folder *folder, const char *name);

@@ -20,8 +20,14 @@ static bool is_finished(const struct run_view *view, const struct run_checkpoint
 static struct run_slot *find_unchanged(const struct run_view *view, const struct run_checkpoint *checkpoint)
 {
     struct run_slot *slot = map_get(&view->listing.by_name, checkpoint->entry->name);
-    bool is_same = slot && !slot->is_gone && slot->stamp == checkpoint->stamp;
-    return is_same && checkpoint->state != RUN_UNFINISHED ? slot : NULL;
+    if (!slot || slot->is_gone || checkpoint->state == RUN_UNFINISHED)
+        return NULL;
+    /* A folder's times may move while its files stay, and a new slot would fail whoever is loading this one.
+     */
+    if (slot->stamp != checkpoint->stamp && slot->is_outlined && slot->digest &&
+        slot->digest == folder_digest(slot->path).stamp)
+        slot->stamp = checkpoint->stamp;
+    return slot->stamp == checkpoint->stamp ? slot : NULL;
 }
 
 static bool add_slot(struct run_view *view, struct run_listing *listing, struct run_slot *slot, bool is_new,

@@ -141,6 +141,8 @@ static bool outline_model(struct run_slot *slot, struct model *model, struct err
 /* A failure is not remembered, since the checkpoint may be a copy that is still arriving. */
 static bool open_slot(struct run_slot *slot, const struct ckptfs_options *options, struct error *error)
 {
+    if (!slot->is_outlined && !slot->marked_at.tv_sec)
+        slot->digest = folder_digest(slot->path).stamp;
     CLEANUP(discard) struct model *model = open_model(slot->path, options, error);
     if (!model || !check_not_being_rewritten(slot, model, error))
         return false;

@@ -21,7 +21,8 @@ struct run_node {
 struct run_slot {
     struct run_node folder; /* its children are frozen once `is_outlined` */
     char *path;
-    uint64_t stamp;
+    uint64_t stamp;  /* under the view's `polling` */
+    uint64_t digest; /* of its files, or 0 if a file gives it its stamp; frozen once `is_outlined` */
     struct timespec marked_at;
     _Atomic bool is_outlined, is_hidden_outlined, is_opening;
     _Atomic bool is_gone; /* rotated away or saved again; never undone */

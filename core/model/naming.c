@@ -13,7 +13,8 @@ bool model_settle_names(struct model *model, struct error *error)
 {
     const char *prefix = model->options->strip_prefix;
     return (!prefix || transform_strip_prefix(model->trained, prefix, error)) &&
-           find_ties(model, model->trained, error);
+           (find_ties(model, model->trained, error) ||
+            error_prefix(error, "%s", model->location.shards->path));
 }
 
 bool model_give_hub_names(struct model *model, struct error *error)

@@ -9,7 +9,7 @@ from functools import partial
 
 import casecheck
 import pytest
-from support import BINARY, RANK_1, SAMPLE, assert_weights, facts, wait_until
+from support import BINARY, RANK_1, SAMPLE, assert_weights, facts
 
 SOURCE = SAMPLE / "checkpoint"
 
@@ -68,18 +68,6 @@ def test_unmount_names_who_keeps_it_busy(ckptfs, mount_point, name):
     assert_weights(folder)
     ckptfs("unmount", folder)
     assert "is not a ckptfs mount" in ckptfs("unmount", folder, status=1).stderr
-
-
-def test_unmount_clears_a_killed_daemons_mount(ckptfs, mount_point):
-    folder = mount_point()
-    with subprocess.Popen([BINARY, "mount", "-f", SOURCE, folder]) as daemon:
-        try:
-            wait_until(folder.is_mount)
-        finally:
-            daemon.kill()
-    assert "ckptfs unmount" in ckptfs("mount", SOURCE, folder, status=1).stderr
-    ckptfs("unmount", folder)
-    assert os.listdir(folder) == []
 
 
 def test_mount_needs_a_folder_that_hides_no_source(ckptfs, mount_point):

@@ -1,0 +1,50 @@
+# What tests/gpu builds. The engine's tests and benchmark need only nvcc. The command, and the benchmark through
+# the public interface, also need the headers and libraries that `tests/gpu --gather` leaves in GATHERED.
+cmake_minimum_required(VERSION 3.19)
+project(ckptfs-gpu-tests LANGUAGES C)
+
+option(EMULATED "Use the emulated GPU" OFF)
+set(GATHERED "" CACHE PATH "A folder with include/ and lib/")
+
+set(CMAKE_BUILD_TYPE Release)
+set(CMAKE_C_FLAGS_RELEASE -O2)
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
+add_compile_options(-ffp-contract=off -fno-semantic-interposition)
+find_package(Threads REQUIRED)
+
+include(../engine.cmake)
+if(EMULATED)
+    add_library(gpu-runtime STATIC ../emulator.c)
+else()
+    find_package(CUDAToolkit 12 REQUIRED)
+    include(${core}/gpu/cuda.cmake)
+    add_library(gpu-runtime ALIAS ckptfs-cuda)
+endif()
+
+# A loader keeps its CUDA runtime to itself, beside torch's.
+add_link_options(LINKER:--exclude-libs=ALL)
+add_library(loader_engine MODULE ../loader_engine.c)
+target_link_libraries(loader_engine PRIVATE gpu-engine gpu-support gpu-runtime)
+if(NOT GATHERED)
+    return()
+endif()
+
+file(GLOB_RECURSE other_sources CONFIGURE_DEPENDS ${core}/*.c)
+list(REMOVE_ITEM other_sources ${engine_sources} ${core}/gpu/no_cuda.c)
+file(GLOB libraries ${GATHERED}/lib/*)
+add_library(stages OBJECT ${other_sources})
+target_include_directories(stages SYSTEM PUBLIC ${GATHERED}/include)
+target_compile_definitions(stages PRIVATE CKPTFS_VERSION="test")
+target_link_libraries(stages PUBLIC ${libraries})
+
+file(GLOB command_sources CONFIGURE_DEPENDS ${core}/../fs/*.c ${core}/../tools/cli/*.c)
+add_executable(ckptfs ${command_sources})
+target_include_directories(ckptfs PRIVATE ${core}/../fs)
+target_compile_definitions(ckptfs PRIVATE FUSE_USE_VERSION=35)
+add_executable(test_slices ../test_slices.c ../device_memory.c)
+add_library(loader_library MODULE ../loader_library.c)
+foreach(target ckptfs test_slices loader_library)
+    target_link_libraries(${target} PRIVATE stages gpu-engine gpu-runtime)
+endforeach()

@@ -3,6 +3,8 @@
 
 #include "catalog/array.h"
 
+enum engine_device { ENGINE_AUTO, ENGINE_CPU, ENGINE_CUDA };
+
 /* A run of an array's elements and the memory that they go to. Every back end gives the same bytes for it,
  * from any number of threads at once. */
 struct work_item {

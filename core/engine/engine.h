@@ -5,8 +5,6 @@
 #include "engine/progress.h"
 #include "view/tree.h"
 
-enum engine_device { ENGINE_AUTO, ENGINE_CPU, ENGINE_CUDA };
-
 struct engine_settings {
     unsigned threads;
     enum engine_device device;

@@ -64,9 +64,8 @@ static bool run_job(void *context, uint64_t job, struct sweep_worker *worker, st
     while (offset < end) {
         struct work_item items[ENGINE_BATCH_ITEMS];
         size_t count = take_items(filling, &offset, end, items);
-        if (!(filling->target
-                  ? gpu_write(filling->target, items, count, engine->settings.device == ENGINE_CPU, error)
-                  : engine_run(engine, items, count, error)))
+        if (!(filling->target ? gpu_write(filling->target, items, count, engine->settings.device, error)
+                              : engine_run(engine, items, count, error)))
             return false;
     }
     return true;

@@ -33,7 +33,7 @@ static bool add_task(struct lane *lane, const struct task *task, planner *fetch,
             lane_launch(lane);
         else if (step > 1)
             step /= 2;
-        else if (fetch == plan_array)
+        else if (fetch != plan_upload)
             fetch = plan_upload;
         else
             return error_set(error, ERROR_SYSTEM, "out of memory");
@@ -118,11 +118,13 @@ bool gpu_prepare_writes(struct gpu *gpu, const struct work_item *items, size_t c
     return gpu_give_back(&loan, error) && is_good;
 }
 
-bool gpu_write(struct gpu *gpu, const struct work_item *items, size_t count, bool only_uploads,
+bool gpu_write(struct gpu *gpu, const struct work_item *items, size_t count, enum engine_device device,
                struct error *error)
 {
-    enum outcome outcome =
-        only_uploads ? OUTCOME_DOUBTED : run_items(gpu, items, count, false, plan_array, error);
+    static planner *const planners[] = {
+        [ENGINE_AUTO] = plan_for_speed, [ENGINE_CPU] = plan_upload, [ENGINE_CUDA] = plan_array
+    };
+    enum outcome outcome = run_items(gpu, items, count, false, planners[device], error);
     if (outcome == OUTCOME_DOUBTED)
         outcome = run_items(gpu, items, count, false, plan_upload, error);
     return outcome == OUTCOME_DONE;

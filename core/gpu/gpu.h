@@ -14,8 +14,8 @@ bool gpu_read(struct gpu *gpu, const struct work_item *items, size_t count);
 
 /* Checks that each `out` is in the GPU's memory, and waits for all that the process has started there. */
 bool gpu_prepare_writes(struct gpu *gpu, const struct work_item *items, size_t count, struct error *error);
-/* Each `out` has passed gpu_prepare_writes. With `only_uploads`, the CPU computes. */
-bool gpu_write(struct gpu *gpu, const struct work_item *items, size_t count, bool only_uploads,
+/* Each `out` has passed gpu_prepare_writes. `device` is the one that computes. */
+bool gpu_write(struct gpu *gpu, const struct work_item *items, size_t count, enum engine_device device,
                struct error *error);
 
 /* Of `count` tiles of two arrays, from the element `first` on. */

@@ -241,3 +241,20 @@ struct value plan_array(struct batch *batch, const struct array *array, uint64_t
     }
     __builtin_unreachable();
 }
+
+struct value plan_for_speed(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
+                            gpu_address out)
+{
+    struct batch_mark mark = batch_mark(batch);
+    struct value value = plan_array(batch, array, first, count, out);
+    bool is_kept = batch->use.is_overfull ||
+                   batch->use.input_bytes - mark.use.input_bytes < count * dtype_size(array->dtype);
+    for (size_t i = mark.ops; !is_kept && i < batch->ops.count; i++) {
+        enum gpu_op_kind kind = batch->ops.items[i].kind;
+        is_kept = kind != GPU_COPY && kind != GPU_SCATTER && kind != GPU_CAST;
+    }
+    if (is_kept)
+        return value;
+    batch_take_back(batch, &mark);
+    return plan_upload(batch, array, first, count, out);
+}

@@ -10,3 +10,6 @@ typedef struct value planner(struct batch *batch, const struct array *array, uin
 planner plan_array;
 /* Leaves all the work to the CPU, and only uploads the result. */
 planner plan_upload;
+/* The same where the work is only to join pieces and narrow them, and otherwise plan_array. The CPU does that
+ * as it reads, and half as many bytes cross the bus. */
+planner plan_for_speed;

@@ -1,5 +1,5 @@
-/* Loads through the engine alone, for a machine that lacks the format readers' libraries. recipes.py has listed
- * where the tensors lie, as a program that leaves one array on a stack for each target:
+/* Loads through the engine alone, for a machine that lacks the format readers' libraries. recipes.py has
+ * listed where the tensors lie, as a program that leaves one array on a stack for each target:
  *
  *     stored FILE OFFSET DTYPE ROWS COLUMNS | concat PARTS | fold SCALE (of the weight, A and B) */
 #include "loader.h"
@@ -59,7 +59,9 @@ static const struct array *run_line(struct program *program, const char *verb)
     }
     if (strcmp(verb, "fold") == 0) {
         const struct array *const *parts = pop(program, 3);
-        struct low_rank_update update = { .down = parts[1], .up = parts[2], .scale = strtof(next_word(), NULL) };
+        struct low_rank_update update = { .down = parts[1],
+                                          .up = parts[2],
+                                          .scale = strtof(next_word(), NULL) };
         return array_fold(parts[0], &update, arena, &error);
     }
     struct blob blob = { .file = find_file(program, next_word()) };
@@ -70,8 +72,8 @@ static const struct array *run_line(struct program *program, const char *verb)
     return array_range(array_blob(&blob, dtype, arena, &error), 0, SHAPE(rows, columns), arena, &error);
 }
 
-const char *load_all(const char *source, const char *base, int device, int place, const struct load_target *targets,
-                     size_t count)
+const char *load_all(const char *source, const char *base, int device, int place,
+                     const struct load_target *targets, size_t count)
 {
     (void)base; /* the recipes name its file */
     struct program program = { .folder = open(source, O_PATH) };
@@ -86,12 +88,15 @@ const char *load_all(const char *source, const char *base, int device, int place
     const struct array *const *arrays = pop(&program, count);
     struct fill *fills = arena_array(&program.arena, count, sizeof *fills, &error);
     for (size_t i = 0; i < count; i++) {
-        fills[i] = (struct fill){ array_cast(arrays[i], DTYPE_BF16, &program.arena, &error), targets[i].name, targets[i].out };
+        fills[i] = (struct fill){ array_cast(arrays[i], DTYPE_BF16, &program.arena, &error), targets[i].name,
+                                  targets[i].out };
         CHECK(array_bytes(fills[i].array) == targets[i].size);
     }
     struct engine engine;
-    struct engine_settings settings = { .threads = parallel_processors(), .device = (enum engine_device)device };
-    bool is_done = engine_start(&engine, &settings, &error) && engine_fill(&engine, fills, count, place, &error);
+    struct engine_settings settings = { .threads = parallel_processors(),
+                                        .device = (enum engine_device)device };
+    bool is_done =
+        engine_start(&engine, &settings, &error) && engine_fill(&engine, fills, count, place, &error);
     engine_stop(&engine);
     vector_each (file, &program.files)
         close((*file)->descriptor);

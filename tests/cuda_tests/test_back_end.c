@@ -22,7 +22,7 @@ static bool writes(struct gpu *gpu, struct work_item item, const char *expected)
     struct device_memory memory = device_memory_new(0, item.count * width, trees_random_below(4) * width);
     item.out = memory.start;
     CHECK_DONE(gpu_prepare_writes(gpu, &item, 1, &error), &error);
-    bool is_written = gpu_write(gpu, &item, 1, false, &error);
+    bool is_written = gpu_write(gpu, &item, 1, trees_random_below(4) ? ENGINE_CUDA : ENGINE_AUTO, &error);
     CHECK(!is_written || !expected || device_memory_equals(&memory, expected + item.first * width));
     device_memory_free(&memory);
     return is_written;

@@ -83,12 +83,14 @@ static void a_fill_of_the_gpu_waits_for_the_caller_and_brings_nothing_back(void)
     struct device_memory memory = device_memory_new(1, array_bytes(array), 0);
     void *previous;
     start(ENGINE_AUTO, 1, SMALL_BYTES);
+    emulator.uploaded_bytes = 0;
     emulator_clear_later((uintptr_t)memory.start, memory.size);
     CHECK(!gpu_runtime.enter(0, &previous));
     CHECK_DONE(fill_gpu(array, &memory), &error);
     CHECK(emulator_current_device() == 0 && emulator.downloaded_bytes <= 16);
     CHECK(!fill_gpu(array, &(struct device_memory){ .index = 0, .start = memory.start }) &&
           error.kind == ERROR_USAGE);
+    CHECK(emulator.uploaded_bytes < array_bytes(array) * 5 / 4); /* it was narrowed first */
     gpu_runtime.leave(previous);
     check_and_free(array, &memory);
     finish();

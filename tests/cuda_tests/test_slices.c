@@ -7,7 +7,7 @@
 
 static struct ckptfs_error error;
 
-static void compare(const struct ckptfs *checkpoint, const struct ckptfs_tensor *tensor, bool is_sliced)
+static void compare(struct ckptfs *const checkpoints[3], const struct ckptfs_tensor *tensor, bool is_sliced)
 {
     struct ckptfs_slice slice = { .name = tensor->name,
                                   .out_bytes = tensor->element_bytes,
@@ -18,28 +18,33 @@ static void compare(const struct ckptfs *checkpoint, const struct ckptfs_tensor 
         slice.out_bytes *= slice.ranges[d].count;
     }
     void *expected = slice.out = malloc(slice.out_bytes + 1);
-    CHECK_DONE(ckptfs_read_slices(checkpoint, &slice, 1, CKPTFS_HOST, &error), &error);
-    CHECK_DONE(ckptfs_read_slices(checkpoint, NULL, 0, 0, &error), &error);
-    struct device_memory memory = device_memory_new(0, slice.out_bytes, 0);
-    slice.out = memory.start;
-    CHECK_DONE(ckptfs_read_slices(checkpoint, &slice, 1, 0, &error), &error);
-    CHECK(device_memory_equals(&memory, expected));
-    device_memory_free(&memory);
+    CHECK_DONE(ckptfs_read_slices(checkpoints[CKPTFS_DEVICE_CPU], &slice, 1, CKPTFS_HOST, &error), &error);
+    for (enum ckptfs_device device = CKPTFS_DEVICE_AUTO; device <= CKPTFS_DEVICE_CUDA; device++) {
+        struct device_memory memory = device_memory_new(0, slice.out_bytes, 0);
+        slice.out = memory.start;
+        CHECK_DONE(ckptfs_read_slices(checkpoints[device], &slice, 1, 0, &error), &error);
+        CHECK(device_memory_equals(&memory, expected));
+        device_memory_free(&memory);
+    }
     free(expected);
 }
 
 int main(int argc, char **argv)
 {
     CHECK(argc == 2 || argc == 3);
-    struct ckptfs_options options = { .base = argv[2], .gpu_memory_bytes = 1 << 20 };
-    struct ckptfs *checkpoint = ckptfs_open(argv[1], &options, &error);
+    struct ckptfs *checkpoints[3];
+    for (enum ckptfs_device device = CKPTFS_DEVICE_AUTO; device <= CKPTFS_DEVICE_CUDA; device++) {
+        struct ckptfs_options options = { .base = argv[2], .device = device, .gpu_memory_bytes = 1 << 20 };
+        CHECK_DONE(checkpoints[device] = ckptfs_open(argv[1], &options, &error), &error);
+    }
     size_t count;
-    struct ckptfs_tensor *tensors = checkpoint ? ckptfs_list_tensors(checkpoint, &count, &error) : NULL;
+    struct ckptfs_tensor *tensors = ckptfs_list_tensors(checkpoints[0], &count, &error);
     CHECK_DONE(tensors, &error);
     CHECK(count);
     for (size_t i = 0; i < 2 * count; i++)
-        compare(checkpoint, &tensors[i / 2], i % 2);
+        compare(checkpoints, &tensors[i / 2], i % 2);
     free(tensors);
-    ckptfs_close(checkpoint);
+    for (size_t i = 0; i < COUNT_OF(checkpoints); i++)
+        ckptfs_close(checkpoints[i]);
     return 0;
 }

@@ -168,6 +168,11 @@ unsigned ckptfs_threads(const struct ckptfs *checkpoint)
     return checkpoint->model.engine.threads;
 }
 
+const char *ckptfs_device_name(const struct ckptfs *checkpoint)
+{
+    return engine_device_name(&checkpoint->model.engine);
+}
+
 bool ckptfs_reads_below(const struct ckptfs *checkpoint, const char *folder)
 {
     for (const struct file *file = checkpoint->model.files.files; file; file = file->next)

@@ -94,6 +94,8 @@ void ckptfs_close(struct ckptfs *checkpoint);
 /* What `ckptfs info --json` prints. The caller frees it. */
 char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struct ckptfs_error *error);
 unsigned ckptfs_threads(const struct ckptfs *checkpoint);
+/* Where its files are rebuilt: "cpu", or such as "cuda:0 (NVIDIA H100)". */
+const char *ckptfs_device_name(const struct ckptfs *checkpoint);
 /* Whether a mount on this folder would hide files that the checkpoint is read from. */
 bool ckptfs_reads_below(const struct ckptfs *checkpoint, const char *folder);
 

@@ -92,6 +92,12 @@ def test_an_overflow_of_fp16_is_an_error(emulated, models, tmp_path):
     assert status == 1 and "large: has a value that is too large for fp16" in messages and doubts
 
 
+def test_info_names_the_device_but_no_served_byte_does(ckptfs, emulated):
+    assert b"\ndevice      cpu" in ckptfs("info", SOURCE).stdout
+    assert b"\ndevice      cuda:0 (emulated)\n" in emulated(compare_cases.run, "info", SOURCE)[0][1]
+    assert emulated(compare_cases.run, "info", SOURCE, "--json")[0][1] == ckptfs("info", SOURCE, "--json").stdout
+
+
 @pytest.mark.parametrize("command", ["info", "export", "mount"])
 def test_cuda_without_a_gpu_is_a_clear_error(ckptfs, mount_point, command):
     target = [mount_point()] if command in ("export", "mount") else []

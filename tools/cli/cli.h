@@ -55,7 +55,7 @@ int report(enum ckptfs_status status, const char *format, ...) __attribute__((fo
  * NULL, and any notes. */
 void report_checkpoint(const struct ckptfs *checkpoint, const char *target);
 /* The same facts at length, to standard output. */
-void print_description(const char *json);
+void print_description(const char *json, const char *device);
 
 int run_mount(struct invocation *invocation);
 int run_export(struct invocation *invocation);

@@ -11,7 +11,7 @@ static int describe(const struct ckptfs *checkpoint, const struct invocation *in
     if (invocation->wants_json)
         fputs(json, stdout);
     else
-        print_description(json);
+        print_description(json, ckptfs_device_name(checkpoint));
     free(json);
     return CKPTFS_OK;
 }

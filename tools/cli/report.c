@@ -173,7 +173,7 @@ static void print_run(const cJSON *info)
                      text(item, "reason", ""));
 }
 
-static void print_checkpoint(const cJSON *info)
+static void print_checkpoint(const cJSON *info, const char *device)
 {
     const cJSON *item;
     print_safely(stdout, "checkpoint  %s", text(info, "shards", ""));
@@ -183,6 +183,7 @@ static void print_checkpoint(const cJSON *info)
     cJSON_ArrayForEach (item, field(info, "saved_dtypes"))
         printf(" %.0f in %s%s", item->valuedouble, item->string, item->next ? "," : "");
     putchar('\n');
+    print_safely(stdout, "device      %s", device);
     print_safely(stdout, "config      %s", text(info, "config", "none"));
     print_safely(stdout, "tokenizer   %s", text(info, "tokenizer", "none"));
     if (text(info, "base", NULL))
@@ -199,12 +200,12 @@ static void print_checkpoint(const cJSON *info)
     print_tensors(field(info, "tensors"));
 }
 
-void print_description(const char *json)
+void print_description(const char *json, const char *device)
 {
     cJSON *info = cJSON_Parse(json);
     if (text(info, "run", NULL))
         print_run(info);
     if (field(info, "checkpoint"))
-        print_checkpoint(info);
+        print_checkpoint(info, device);
     cJSON_Delete(info);
 }

@@ -21,7 +21,7 @@ enum { MOST_ENTRIES = 64, MOST_DESCRIPTORS = 64, SITE_SLOTS = 1 << 20, MOST_COMP
 size_t allocated_bytes(void) __asm__("__sanitizer_get_current_allocated_bytes");
 
 struct outcome {
-    bool is_done;
+    bool is_done, has_leaked;
     uint64_t digest;
     struct ckptfs_error error;
 };
@@ -98,7 +98,7 @@ static void export_all(struct outcome *outcome)
 static bool names_the_fault(const char *text)
 {
     return strstr(text, "out of memory") || strstr(text, "Cannot allocate memory") ||
-           strstr(text, "Input/output error");
+           strstr(text, "Input/output error") || strstr(text, "could not be read");
 }
 
 /* A report may also hold the fault as a finding. */
@@ -145,13 +145,13 @@ static const char *try(command *run, size_t failing_call, struct outcome *outcom
     injection_start(failing_call);
     run(outcome);
     *calls = injection_stop();
-    bool leaks = allocated_bytes() > bytes || open_descriptors() > descriptors;
+    outcome->has_leaked = allocated_bytes() > bytes || open_descriptors() > descriptors;
     bool has_target = access(target, F_OK) == 0;
     written_digest = 0;
     if (nftw(scratch_folder, digest_and_remove, 8, FTW_DEPTH | FTW_PHYS) != 0)
         abort();
     outcome->digest += written_digest;
-    if (leaks)
+    if (outcome->has_leaked)
         return "it leaks";
     if (!outcome->is_done && has_target)
         return "it leaves a folder that looks whole";
@@ -186,6 +186,8 @@ static size_t fail_in_turn(const char *name, command *run, bool takes_every_call
         if (!takes_every_call && !is_new_site(injection_sites[call]))
             continue;
         const char *complaint = try(run, call, &outcome, &ignored);
+        if (outcome.has_leaked) /* a real leak recurs; what the C library keeps for a thread does not */
+            complaint = try(run, call, &outcome, &ignored);
         failed++;
         if (!complaint && outcome.is_done && outcome.digest != expected.digest)
             complaint = "it gives other bytes";

@@ -251,25 +251,25 @@ cJSON *json_create_integer(int64_t integer)
 {
     char text[24];
     snprintf(text, sizeof text, "%" PRId64, integer);
-    return cJSON_CreateRaw(text);
+    return noting_fault(cJSON_CreateRaw(text));
 }
 
 cJSON *json_create_real(double real)
 {
     if (!isfinite(real))
-        return cJSON_CreateNull();
+        return noting_fault(cJSON_CreateNull());
     char text[32];
     int size = 0;
     for (int digits = 15; digits <= 17 && (!size || strtod(text, NULL) != real); digits++)
         size = snprintf(text, sizeof text, "%.*g", digits, real);
     if (!strpbrk(text, ".e"))
         snprintf(text + size, sizeof text - (size_t)size, ".0");
-    return cJSON_CreateRaw(text);
+    return noting_fault(cJSON_CreateRaw(text));
 }
 
 cJSON *json_create_text(const char *text)
 {
-    cJSON *json = text ? cJSON_CreateString(text) : cJSON_CreateNull();
+    cJSON *json = noting_fault(text ? cJSON_CreateString(text) : cJSON_CreateNull());
     if (json && text && !text_is_utf8(text, strlen(text)))
         text_make_printable(json->valuestring);
     return json;

@@ -75,7 +75,11 @@ static bool find_mark(struct run_checkpoint *checkpoint)
 
 static enum run_state state_by_age(const struct run_checkpoint *checkpoint)
 {
-    return pace_is_recent(checkpoint->status.st_mtim, RUN_SETTLING_SECONDS) ? RUN_UNFINISHED : RUN_UNPROVEN;
+    if (!pace_is_recent(checkpoint->status.st_mtim, RUN_SETTLING_SECONDS))
+        return RUN_UNPROVEN;
+    struct folder_digest files = folder_digest(checkpoint->entry->path);
+    return !files.stamp || pace_is_recent(files.changed, RUN_SETTLING_SECONDS) ? RUN_UNFINISHED
+                                                                               : RUN_UNPROVEN;
 }
 
 static void inspect_unmarked(struct run_checkpoint *checkpoint)

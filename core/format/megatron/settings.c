@@ -81,6 +81,8 @@ bool settings_agree(const struct settings *settings, const struct value *argumen
     struct error ignored;
     const cJSON *ours = json_get(settings->root, key);
     CLEANUP(json_free) cJSON *theirs = convert_argument(value_get(arguments, key), &ignored);
+    if (!theirs) /* the open then fails for that, and not for a disagreement */
+        error_record_no_memory(&ignored);
     return ours ? cJSON_Compare(ours, theirs, true) : cJSON_IsNull(theirs);
 }
 

@@ -6,7 +6,13 @@
 
 #include <string.h>
 
-enum { MAX_DEPTH = 8, MAX_DICTS = 100000, MAX_KEY_BYTES = 4096, MAX_SEARCHED_KEYS = 64 };
+enum {
+    MAX_DEPTH = 8,
+    MAX_DICTS = 100000,
+    MAX_KEY_BYTES = 4096,
+    MAX_SEARCHED_KEYS = 64,
+    NAME_BYTES_PER_STEP = 8
+};
 
 enum likelihood { LOOSE_TENSORS, AVERAGED_COPY, STATE_DICT, TRAINED_MODEL };
 
@@ -43,14 +49,18 @@ static const char *join_key(struct search *search, const char *path, const char 
     return *path ? arena_format(search->scratch, search->error, "%s.%s", path, key) : key;
 }
 
-static bool spend(struct search *search, const struct value *dict)
+static bool spend(struct search *search, size_t cost)
 {
-    size_t cost = MAX_TENSORS / MAX_DICTS + value_pairs(dict);
     if (cost > search->steps_left)
         return error_set(search->error, ERROR_UNSUPPORTED, "has more than the limit of %d tensors and keys",
                          MAX_TENSORS);
     search->steps_left -= cost;
     return true;
+}
+
+static bool enter(struct search *search, const struct value *dict)
+{
+    return spend(search, MAX_TENSORS / MAX_DICTS + value_pairs(dict));
 }
 
 static enum likelihood judge(const char *path, bool has_dotted_names)
@@ -71,7 +81,7 @@ static bool collect(struct search *search, const struct value *dict, const char 
 {
     bool has_tensors = false, has_dotted_names = false, has_model_below = false;
     size_t before = search->candidates.count;
-    if (!spend(search, dict))
+    if (!enter(search, dict))
         return false;
     for (size_t i = 0; i < value_pairs(dict); i++) {
         const char *key = value_text(value_key(dict, i));
@@ -79,9 +89,12 @@ static bool collect(struct search *search, const struct value *dict, const char 
         if (key && is_tensor(item)) {
             has_tensors = true;
             has_dotted_names |= strchr(key, '.') != NULL;
-        } else if (key && value_is_dict(item) && depth < MAX_DEPTH && !is_training_state(key, item) &&
-                   !((key = join_key(search, path, key)) && collect(search, item, key, depth + 1))) {
-            return false;
+        } else if (key && value_is_dict(item) && depth < MAX_DEPTH) {
+            /* A cycle repeats its keys without end, and each is matched and copied. */
+            if (!spend(search, strlen(path) + strlen(key)) ||
+                (!is_training_state(key, item) &&
+                 !((key = join_key(search, path, key)) && collect(search, item, key, depth + 1))))
+                return false;
         }
     }
     for (size_t i = before; i < search->candidates.count; i++)
@@ -100,7 +113,7 @@ static bool collect(struct search *search, const struct value *dict, const char 
 static bool flatten(struct search *search, const struct value *dict, const char *path, unsigned levels,
                     struct found_model *model)
 {
-    if (!spend(search, dict))
+    if (!enter(search, dict))
         return false;
     for (size_t i = 0; i < value_pairs(dict); i++) {
         const char *key = value_text(value_key(dict, i));
@@ -108,6 +121,8 @@ static bool flatten(struct search *search, const struct value *dict, const char 
         bool is_nested = value_is_dict(entry.value) && key && !strstr(key, "_extra_state");
         if (!levels && !is_tensor(entry.value) && !(key && strchr(key, '.')))
             continue;
+        if (*path && key && !spend(search, (strlen(path) + strlen(key)) / NAME_BYTES_PER_STEP))
+            return false;
         if (!(entry.name = name_unwrap(key, search->scratch, search->error)) ||
             !(entry.name = join_key(search, path, entry.name)))
             return false;

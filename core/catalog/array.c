@@ -57,24 +57,45 @@ static const struct array *new_map(enum array_kind kind, const struct array *sou
 
 const struct array *array_stored(const struct stored_tensor *tensor, struct arena *arena, struct error *error)
 {
-    const struct array *storage = array_blob(&tensor->blob, tensor->dtype, arena, error);
-    const struct array *array =
-        array_view(storage, &tensor->shape, &tensor->strides, tensor->offset, arena, error);
+    struct shape row_major = shape_strides(&tensor->shape);
+    const struct array *array;
+    /* There may be millions, and nearly all need no array for their storage. */
+    if (shape_count(&tensor->shape) && shape_equals(&tensor->strides, &row_major))
+        array = stored_tensor_check(tensor, error)
+                    ? new_stored(arena_copy(arena, &tensor->blob, sizeof tensor->blob, error), tensor->dtype,
+                                 &tensor->shape, tensor->offset, arena, error)
+                    : NULL;
+    else
+        array = array_view(array_blob(&tensor->blob, tensor->dtype, arena, error), &tensor->shape,
+                           &tensor->strides, tensor->offset, arena, error);
     return array && tensor->flipped_bits
                ? new_map(ARRAY_FLIP, array, array->dtype, tensor->flipped_bits, arena, error)
                : array;
+}
+
+static const struct array *new_deferred(enum dtype dtype, const struct shape *shape, unsigned depth,
+                                        array_resolver *resolve, void *context, struct arena *arena,
+                                        struct error *error)
+{
+    struct array *array = new_array(ARRAY_DEFERRED, dtype, shape, depth, arena, error);
+    if (array) {
+        array->deferred.resolve = resolve;
+        array->deferred.context = context;
+    }
+    return array;
 }
 
 const struct array *array_deferred(enum dtype dtype, const struct shape *shape, array_resolver *resolve,
                                    void *context, struct arena *arena, struct error *error)
 {
     enum { DEPTH_OF_STORED_TENSOR = 3 };
-    struct array *array = new_array(ARRAY_DEFERRED, dtype, shape, DEPTH_OF_STORED_TENSOR, arena, error);
-    if (array) {
-        array->deferred.resolve = resolve;
-        array->deferred.context = context;
-    }
-    return array;
+    return new_deferred(dtype, shape, DEPTH_OF_STORED_TENSOR, resolve, context, arena, error);
+}
+
+const struct array *array_deferred_like(const struct array *like, enum dtype dtype, array_resolver *resolve,
+                                        void *context, struct arena *arena, struct error *error)
+{
+    return new_deferred(dtype, &like->shape, like->depth + 1, resolve, context, arena, error);
 }
 
 static struct view_layout merge_dimensions(const struct shape *shape, const struct shape *strides)

@@ -102,6 +102,9 @@ const struct array *array_blob(const struct blob *blob, enum dtype dtype, struct
                                struct error *error);
 const struct array *array_deferred(enum dtype dtype, const struct shape *shape, array_resolver *resolve,
                                    void *context, struct arena *arena, struct error *error);
+/* The same, for a recipe that will be shaped and nested as `like` is. */
+const struct array *array_deferred_like(const struct array *like, enum dtype dtype, array_resolver *resolve,
+                                        void *context, struct arena *arena, struct error *error);
 
 /* `strides` and `offset` count the source's elements in row-major order, whatever its shape. */
 const struct array *array_view(const struct array *source, const struct shape *shape,

@@ -49,7 +49,7 @@ struct catalog {
     bool has_hub_names;   /* save_pretrained has already renamed and dropped what it does */
     bool has_guessed_shapes; /* no whole shape is recorded, so a lost rank only makes tensors shorter */
     struct evidence evidence;
-    struct late_state *late_state; /* NULL unless the optimizer's state is still to be read */
+    const struct late_state *late_state; /* NULL unless the optimizer's state is still to be read */
 };
 
 struct catalog *catalog_new(struct arena *arena, struct error *error);

@@ -73,15 +73,16 @@ void array_visit_origins(const struct array *array, uint64_t first, uint64_t cou
     }
 }
 
-static void keep_path(void *path, const struct blob_place *place, uint64_t size)
+const struct file *array_origin_file(const struct array *array, uint64_t index)
 {
-    (void)size;
-    *(const char **)path = place->file->path;
+    struct source_run run = { index < array->count ? array : NULL, index, 1 };
+    while (run.array && run.array->kind != ARRAY_STORED)
+        run = follow(run.array, run.first, 1);
+    return run.array ? run.array->stored.blob->file : NULL;
 }
 
 const char *array_origin_path(const struct array *array, uint64_t index)
 {
-    const char *path = NULL;
-    array_visit_origins(array, index, index < array->count, keep_path, &path);
-    return path;
+    const struct file *file = array_origin_file(array, index);
+    return file ? file->path : NULL;
 }

@@ -9,5 +9,6 @@ typedef void origin_visitor(void *context, const struct blob_place *place, uint6
  * sources, and what cannot be located. */
 void array_visit_origins(const struct array *array, uint64_t first, uint64_t count, origin_visitor *visit,
                          void *context);
-/* The path of the file that holds one element, or NULL. */
+/* The file that holds one element, or NULL. Reads nothing, unless to resolve a deferred array. */
+const struct file *array_origin_file(const struct array *array, uint64_t index);
 const char *array_origin_path(const struct array *array, uint64_t index);

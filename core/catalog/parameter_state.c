@@ -6,11 +6,31 @@
 
 enum { MAX_MOMENTS = 16, MAX_MOMENT_NAME_BYTES = 64 };
 
+/* Transforms rename a tensor and copy it, but a trained one keeps its values. */
 bool catalog_read_state(struct catalog *catalog, struct error *error)
 {
-    struct late_state *late = catalog->late_state;
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    const struct late_state *late = catalog->late_state;
+    struct map by_values = { 0 };
+    if (!late || catalog->state_lost)
+        return true;
+    if (!late->read(late, error))
+        return false;
+    vector_each (tensor, &late->as_read->tensors) {
+        const char *address = arena_format(&scratch, error, "%p", (const void *)(*tensor)->values);
+        if (!address ||
+            ((*tensor)->state && !map_put(&by_values, &scratch, address, (*tensor)->state, error)))
+            return false;
+    }
+    vector_each (tensor, &catalog->tensors) {
+        const char *address = arena_format(&scratch, error, "%p", (const void *)(*tensor)->values);
+        if (!address)
+            return false;
+        (*tensor)->state = map_get(&by_values, address);
+    }
+    catalog->state_lost = late->as_read->state_lost;
     catalog->late_state = NULL;
-    return !late || late->read(late, error);
+    return true;
 }
 
 struct parameter_state *tensor_state(struct tensor *tensor, struct arena *arena, struct error *error)

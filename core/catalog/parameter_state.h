@@ -14,9 +14,11 @@ struct parameter_state {
     const struct array *step_tensor; /* one number, where reading it has been put off; or NULL */
 };
 
-/* For state that costs more to find than the weights do. `read` attaches it to the reader's own tensors. */
+/* For state that costs more to find than the weights do. `read` attaches it to `as_read`, a copy of the
+ * catalog that no transform has changed. */
 struct late_state {
-    bool (*read)(struct late_state *late, struct error *error);
+    bool (*read)(const struct late_state *late, struct error *error);
+    const struct catalog *as_read;
 };
 
 /* Call before looking at `state_lost` or a tensor's state, unless the catalog was read for verify. */

@@ -1,5 +1,6 @@
 #include "catalog/sample.h"
 
+#include <string.h>
 #include <xxhash.h>
 
 enum { SMALL_ELEMENTS = 1 << 20, RUN_ELEMENTS = 4096, RUNS = 64, START_ELEMENTS = 1024 };
@@ -59,4 +60,17 @@ bool array_starts_match(const struct array *array, const struct array *other, ar
     array = start_of(array, &scratch, error);
     other = start_of(other, &scratch, error);
     return array && other && array_samples_match(array, other, read, match, error);
+}
+
+bool array_fingerprint(const struct array *array, array_reader *read, uint64_t *print, struct error *error)
+{
+    enum { MOST_ELEMENTS = 64, LEAST_CHANGES = 12 };
+    uint8_t bytes[MOST_ELEMENTS * sizeof(uint64_t)];
+    size_t count = min_u64(array->count, MOST_ELEMENTS), width = dtype_size(array->dtype), changes = 0;
+    if (!read(array, (array->count - count) / 2, count, bytes, error))
+        return false;
+    for (size_t i = 1; i < count; i++)
+        changes += memcmp(bytes + (i - 1) * width, bytes + i * width, width) != 0;
+    *print = changes >= LEAST_CHANGES ? XXH3_64bits(bytes, count * width) : 0;
+    return true;
 }

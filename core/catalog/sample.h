@@ -16,3 +16,7 @@ bool array_samples_match(const struct array *array, const struct array *other, a
 /* The same test on only the first few elements, for checks that are made on every tensor. */
 bool array_starts_match(const struct array *array, const struct array *other, array_reader *read, bool *match,
                         struct error *error);
+
+/* Hashes a few elements from the middle. Gives 0 unless they vary as trained weights do, since arrays of
+ * zeros or ones are alike for no reason. */
+bool array_fingerprint(const struct array *array, array_reader *read, uint64_t *print, struct error *error);

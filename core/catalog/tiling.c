@@ -26,6 +26,16 @@ static int compare_starts(const void *a, const void *b, void *dimension)
     return x_start != y_start ? (x_start < y_start ? -1 : 1) : (x > y) - (x < y);
 }
 
+static void sort_boxes(const struct region *region, unsigned dimension)
+{
+    size_t sorted = 1;
+    while (sorted < region->count &&
+           compare_starts(&region->boxes[sorted - 1], &region->boxes[sorted], &dimension) < 0)
+        sorted++;
+    if (sorted < region->count)
+        qsort_r(region->boxes, region->count, sizeof *region->boxes, compare_starts, &dimension);
+}
+
 static const struct array *gap(struct tiler *tiler, struct shape corner, unsigned dimension,
                                uint64_t position)
 {
@@ -73,8 +83,10 @@ static const struct array *join_slabs(struct tiler *tiler, const struct region *
 
 static const struct array *tile(struct tiler *tiler, const struct region *region, unsigned depth)
 {
+    if (region->count == 1 && shape_equals(&region->boxes[0]->values->shape, &region->sizes))
+        return region->boxes[0]->values;
     for (unsigned d = 0; d < region->sizes.rank && depth < MAX_NESTED_CUTS; d++) {
-        qsort_r(region->boxes, region->count, sizeof *region->boxes, compare_starts, &d);
+        sort_boxes(region, d);
         if (take_slab(region, 0, d).sizes.dims[d] != region->sizes.dims[d])
             return join_slabs(tiler, region, d, depth);
     }

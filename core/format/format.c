@@ -51,3 +51,20 @@ bool format_check_ranks(struct loader *loader, const struct folder *folder, int6
     return ranks > 0 || error_set(loader->error, ERROR_CORRUPT,
                                   "%s: its files do not say how many ranks wrote them", folder->path);
 }
+
+bool format_check_tensors(uint64_t tensors, struct error *error)
+{
+    return tensors <= MAX_TENSORS ||
+           error_set(error, ERROR_UNSUPPORTED, "has more than the limit of %d tensors", MAX_TENSORS);
+}
+
+bool format_check_pieces(uint64_t pieces, struct error *error)
+{
+    return pieces <= MAX_PIECES ||
+           error_set(error, ERROR_UNSUPPORTED, "has more than the limit of %d pieces", MAX_PIECES);
+}
+
+bool format_hint_one_save(struct error *error)
+{
+    return error_hint(error, "Copy every rank's files from one save into a folder of their own.");
+}

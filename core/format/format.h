@@ -43,4 +43,11 @@ bool deepspeed_read_step(struct file_set *files, const struct folder *tag, int64
 bool format_missing_file(const struct folder *folder, const char *name, struct error *error);
 bool format_missing_rank(struct loader *loader, const struct folder *folder, uint64_t rank, uint64_t ranks,
                          const char *name);
+
+/* Each fails past its limit. */
 bool format_check_ranks(struct loader *loader, const struct folder *folder, int64_t ranks);
+bool format_check_tensors(uint64_t tensors, struct error *error);
+bool format_check_pieces(uint64_t pieces, struct error *error);
+
+/* Call after an error that shows files of two saves. Returns false. */
+bool format_hint_one_save(struct error *error);

@@ -43,8 +43,8 @@ bool joiner_add(struct joiner *joiner, struct sliced_state *state, const char *n
     struct error *error = joiner->loader->error;
     if (!name || !slice.values)
         return false;
-    if (++joiner->pieces > MAX_PIECES)
-        return error_set(error, ERROR_UNSUPPORTED, "passes the limit of %d pieces", MAX_PIECES);
+    if (!format_check_pieces(++joiner->pieces, error))
+        return false;
     struct sliced_tensor *tensor = map_get(&state->by_name, name);
     if (!tensor && (!(tensor = arena_new(scratch, struct sliced_tensor, error)) ||
                     !(tensor->name = arena_string(scratch, name, strlen(name), error)) ||

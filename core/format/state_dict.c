@@ -78,6 +78,8 @@ bool state_dict_add_all(struct state_dict *state, const char *prefix, const stru
     struct error *error = state->loader->error;
     if (!value_is_dict(dict))
         return error_set(error, ERROR_CORRUPT, "holds no state_dict");
+    if (!format_check_tensors(state->catalog->tensors.count + value_pairs(dict), error))
+        return false;
     for (size_t i = 0; i < value_pairs(dict); i++) {
         const char *name = value_text(value_key(dict, i));
         if (name && *prefix && !(name = arena_format(state->scratch, error, "%s%s", prefix, name)))

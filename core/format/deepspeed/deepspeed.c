@@ -1,6 +1,8 @@
 /* A DeepSpeed tag: its slices are a pipeline's stages, or tensor-parallel ranks, or just one. */
 #include "format/deepspeed/zero.h"
 
+#include "format/working_copies.h"
+
 #include <stdio.h>
 
 static bool probe(const struct folder *folder)
@@ -66,8 +68,7 @@ static struct catalog *read_other_slice(const struct slice *first, uint64_t inde
                            .universal_names = first->universal_names };
     if (!open_slice(&slice) || !(own.catalog = catalog_new(loader->arena, loader->error)))
         return NULL;
-    if (!zero_check_same(value_get(slice.model.root, "global_steps"),
-                         value_get(first->model.root, "global_steps"), "step", loader->error)) {
+    if (!zero_check_same_model(slice.model.root, first->model.root, loader->error)) {
         error_prefix(loader->error, "%s", slice.model.file->path);
         return NULL;
     }
@@ -79,6 +80,27 @@ static struct catalog *read_other_slice(const struct slice *first, uint64_t inde
     if (own.catalog->masters_lost)
         first->state->catalog->masters_lost = own.catalog->masters_lost;
     return slice.state->catalog;
+}
+
+/* A script may swap other weights into the model to save them, such as an average. The model file is then the
+ * live model, and the masters are stale. */
+static bool check_masters(struct slice *first)
+{
+    struct catalog *catalog = first->loader->catalog;
+    struct disagreement found;
+    if (!working_copies_compare(first->loader, true, &found))
+        return false;
+    if (!found.name || !found.is_total || catalog_main_dtype(catalog) == DTYPE_F32 ||
+        !zero_steps_agree(first))
+        return working_copies_refuse(&found, first->loader->error);
+    vector_each (tensor, &catalog->tensors) {
+        (*tensor)->values = (*tensor)->working_copy ? (*tensor)->working_copy : (*tensor)->values;
+        (*tensor)->working_copy = NULL;
+    }
+    return zero_lose_masters(
+        first,
+        "its masters do not round to the weights in its model file, so they are from another run, or the "
+        "weights were replaced before saving");
 }
 
 static bool load(struct loader *loader, const struct folder *folder)
@@ -113,8 +135,8 @@ static bool load(struct loader *loader, const struct folder *folder)
     catalog->step = value_integer(value_get(first.model.root, "global_steps"), NO_STEP);
     return (first.is_pipeline || count == 1 || zero_join_slices(&first, catalogs, (size_t)count)) &&
            (!zero_is_universal(folder) || zero_read_universal_masters(&first)) &&
-           (!first.is_pipeline || zero_merge_tied_layers(&first)) && zero_attach_states(&first) &&
-           (catalog->format = describe(&first, (size_t)count));
+           (!first.is_pipeline || zero_merge_tied_layers(&first)) && check_masters(&first) &&
+           zero_attach_states(&first) && (catalog->format = describe(&first, (size_t)count));
 }
 
 const struct format deepspeed_format = { probe, load, "DeepSpeed's *_model_states.pt", false };

@@ -130,7 +130,8 @@ static const struct array *join_partitions(const struct expert_group *group, uin
                : NULL;
 }
 
-/* The two orders of ranks differ in the last partition, or else in the first. */
+/* The two orders of ranks differ in the last partition, or else in the first. A run has one order, so a
+ * glance does for the groups after the first. */
 static bool matches_working_copies(struct slice *slice, const struct array *flat, const slot_list *slots,
                                    bool *match)
 {
@@ -145,8 +146,8 @@ static bool matches_working_copies(struct slice *slice, const struct array *flat
         const struct array *master =
             array_range(flat, ends[i]->start, &ends[i]->shape, slice->scratch, loader->error);
         *match = false;
-        if (!master ||
-            (tensor && !array_samples_match(master, tensor->values, loader->read, match, loader->error)))
+        if (!master || (tensor && !(slice->has_placed_experts ? array_starts_match : array_samples_match)(
+                                      master, tensor->values, loader->read, match, loader->error)))
             return false;
     }
     return true;
@@ -192,14 +193,20 @@ bool zero_place_experts(struct slice *slice, size_t index, uint64_t partitions, 
     struct expert_group group = {
         slice, &optimizer->parts[index], partitions, optimizer->ranks / partitions, { 0 }
     };
-    bool is_data_first = value_integer(
-        value_get(value_get(slice->model.root, "ds_config"), "use_data_before_expert_parallelism"), 0);
+    bool is_data_first = slice->has_placed_experts
+                             ? slice->is_data_first
+                             : value_integer(value_get(value_get(slice->model.root, "ds_config"),
+                                                       "use_data_before_expert_parallelism"),
+                                             0);
     for (int attempt = 0; attempt < 2; attempt++, is_data_first = !is_data_first) {
         bool match;
         if (!try_order(&group, slots, is_data_first, (int)index, &match))
             return false;
-        if (match)
+        if (match) {
+            slice->has_placed_experts = true;
+            slice->is_data_first = is_data_first;
             return true;
+        }
     }
     if (!slots)
         return zero_lose_nameless_masters(slice);

@@ -1,11 +1,14 @@
 /* DeepSpeed's file names, and the evidence that a file belongs where it lies. */
 #include "format/deepspeed/zero.h"
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "container/torch_tensor.h"
+#include "container/zip.h"
 #include "io/path.h"
 
 #include <stdio.h>
+#include <string.h>
 
 static const char *const rank_patterns[][4] = {
     [RANK_MODEL_FILE] = { "zero_pp_rank_#_mp_rank_#_model_states.pt" },
@@ -93,7 +96,8 @@ bool zero_rank_files(const struct slice *slice, enum rank_file kind, uint64_t ra
 bool zero_check_file_name(const struct torch_file *file, struct error *error)
 {
     const char *rest = file->saved_as ? text_after(path_name(file->file->path), file->saved_as) : NULL;
-    if (!text_match(file->saved_as, "*mp_rank_#*_states", NULL) || text_equals(rest, ".pt"))
+    static const char *const placed[] = { "*mp_rank_#*_states", "layer_#-*model_states", NULL };
+    if (!text_match_any(file->saved_as, placed) || text_equals(rest, ".pt"))
         return true;
     error_set(error, ERROR_CORRUPT, "was saved as %s.pt", file->saved_as);
     return error_hint(
@@ -111,7 +115,63 @@ bool zero_check_same(const struct value *value, const struct value *first, const
         return true;
     error_set(error, ERROR_CORRUPT, "is from another step or run than the first rank's file: its %s differs",
               what);
-    return error_hint(error, "Copy every rank's files from one save into a folder of their own.");
+    return format_hint_one_save(error);
+}
+
+bool zero_check_same_model(const struct value *root, const struct value *first, struct error *error)
+{
+    static const char *const keys[][2] = {
+        { "global_steps", "step" },
+        { "dp_world_size", "number of ranks" },
+        { "mp_world_size", "number of slices" },
+        { "ds_version", "DeepSpeed version" },
+    };
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (!zero_check_same(value_get(root, keys[i][0]), value_get(first, keys[i][0]), keys[i][1], error))
+            return false;
+    return true;
+}
+
+struct pickle_survey {
+    struct file_set *files;
+    const text_list *paths;
+    uint64_t *digests; /* 0 for a file that must be parsed */
+};
+
+static bool survey_pickle(void *context, size_t index, struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    const struct pickle_survey *survey = context;
+    const struct file *file = file_open(survey->files, survey->paths->items[index], error);
+    const struct zip_member *pickle = file ? zip_first_member(file, &scratch, error) : NULL;
+    char *slash = pickle ? strchr(pickle->name, '/') : NULL;
+    if (!slash || !text_equals(slash, "/data.pkl") || !pickle->crc)
+        return true;
+    *slash = '\0';
+    if (zero_check_file_name(&(struct torch_file){ .file = file, .saved_as = pickle->name }, error))
+        survey->digests[index] = pickle->size << 32 | pickle->crc;
+    return true;
+}
+
+bool zero_drop_repeated_pickles(const struct slice *slice, text_list *paths)
+{
+    struct error *error = slice->loader->error;
+    struct pickle_survey survey = { slice->loader->files, paths,
+                                    arena_array(slice->scratch, paths->count, sizeof(uint64_t), error) };
+    struct map seen = { 0 };
+    size_t kept = 0;
+    if (!survey.digests || !parallel_run(paths->count, IO_THREADS, survey_pickle, &survey, error))
+        return false;
+    for (size_t i = 0; i < paths->count; i++) {
+        const char *digest = arena_format(slice->scratch, error, "%" PRIx64, survey.digests[i]);
+        if (digest && survey.digests[i] && map_get(&seen, digest))
+            continue;
+        if (!digest || !map_put(&seen, slice->scratch, digest, digest, error))
+            return false;
+        paths->items[kept++] = paths->items[i];
+    }
+    paths->count = kept;
+    return true;
 }
 
 bool zero_version_is_before(const struct slice *slice, unsigned minor, unsigned patch)

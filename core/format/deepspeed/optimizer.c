@@ -41,6 +41,31 @@ static const struct value *step_of(const struct value *inner)
     return value_get(elastic ? elastic : value_item(value_get(inner, "state"), 0), "step");
 }
 
+bool zero_steps_agree(const struct slice *slice)
+{
+    double step;
+    return torch_number(step_of(slice->optimizer.inner), &step) &&
+           step_from_number(step) ==
+               (int64_t)((uint64_t)value_integer(value_get(slice->model.root, "global_steps"), 0) -
+                         (uint64_t)value_integer(value_get(slice->model.root, "skipped_steps"), 0));
+}
+
+/* Some optimizers count their steps in the group. */
+static bool check_same_settings(const struct value *inner, const struct value *first, struct error *error)
+{
+    static const char *const keys[][2] = {
+        { "lr", "learning rate" },
+        { "step", "optimizer step" },
+        { "weight_decay", "weight decay" },
+        { "initial_lr", "initial learning rate" },
+    };
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (!zero_check_same(value_get(groups_at(inner, 0), keys[i][0]),
+                             value_get(groups_at(first, 0), keys[i][0]), keys[i][1], error))
+            return false;
+    return true;
+}
+
 static bool check_same_save(const struct slice *slice, const struct value *root, struct error *error)
 {
     const struct zero_optimizer *optimizer = &slice->optimizer;
@@ -53,8 +78,7 @@ static bool check_same_save(const struct slice *slice, const struct value *root,
            zero_check_same(value_get(root, "ds_version"), value_get(optimizer->first.root, "ds_version"),
                            "DeepSpeed version", error) &&
            zero_check_same(step_of(inner), step_of(optimizer->inner), "optimizer step", error) &&
-           zero_check_same(value_get(groups_at(inner, 0), "lr"),
-                           value_get(groups_at(optimizer->inner, 0), "lr"), "learning rate", error) &&
+           check_same_settings(inner, optimizer->inner, error) &&
            zero_check_same(value_get(value_get(state, "loss_scaler"), "cur_iter"),
                            value_get(value_get(optimizer->state, "loss_scaler"), "cur_iter"),
                            "loss scaler's step", error);
@@ -110,8 +134,8 @@ static bool read_parts(struct slice *slice, size_t rank, const struct value *sta
     struct error *error = slice->loader->error;
     size_t chunks = value_is_list(masters) ? value_length(masters) : 1, ranks = slice->optimizer.ranks;
     if (rank == 0) {
-        if (chunks * ranks > MAX_PIECES)
-            return error_set(error, ERROR_UNSUPPORTED, "has more than the limit of %d pieces", MAX_PIECES);
+        if (!format_check_pieces(chunks * ranks * slice->optimizer.flat_count, error))
+            return false;
         parts->count = parts->capacity = chunks * ranks;
         if (!(parts->items = arena_array(slice->scratch, parts->count, sizeof *parts->items, error)))
             return false;

@@ -16,8 +16,8 @@ struct layers {
 static bool visit_layer(void *context, size_t index, const struct torch_file *file, struct error *error)
 {
     struct layers *layers = context;
-    (void)error;
-    return state_dict_add_all(layers->slice->state, layers->prefixes.items[index], file->root);
+    return zero_check_file_name(file, error) &&
+           state_dict_add_all(layers->slice->state, layers->prefixes.items[index], file->root);
 }
 
 bool zero_read_layers(struct slice *slice)

@@ -16,6 +16,8 @@ bool zero_read_slots(struct slice *slice, const struct value *shapes, slot_list 
     struct error *error = slice->loader->error;
     uint64_t start = 0;
     *slots = (slot_list){ 0 };
+    if (!format_check_tensors(value_pairs(shapes), error))
+        return error_prefix(error, "%s", slice->model.file->path);
     for (size_t i = 0; i < value_pairs(shapes); i++) {
         struct slot slot = { .name = name_unwrap(value_text(value_key(shapes, i)), slice->scratch, error),
                              .start = start };
@@ -45,10 +47,10 @@ bool zero_set_master(struct slice *slice, const char *name, const struct array *
                          slice->model.file->path, name);
 
     if (!tensor) {
-        enum dtype working_dtype = catalog_main_dtype(catalog);
+        slice->unlisted_dtype = slice->unlisted_dtype ? slice->unlisted_dtype : catalog_main_dtype(catalog);
         if (!(tensor = catalog_add(catalog, name, master, error)))
             return false;
-        tensor->working_dtype = working_dtype ? working_dtype : master->dtype;
+        tensor->working_dtype = slice->unlisted_dtype ? slice->unlisted_dtype : master->dtype;
     } else if (!slice->is_stage3) {
         if (!shape_equals(&tensor->values->shape, &master->shape))
             return error_set(error, ERROR_CORRUPT, "%s: %s is %s there, but %s among the masters",

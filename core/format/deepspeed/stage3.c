@@ -148,9 +148,7 @@ static bool visit_model_file(void *context, size_t rank, const struct torch_file
     const struct value *first = frozen->slice->model.root,
                        *fragments = value_get(file->root, "frozen_param_fragments");
     const struct value *shapes = value_get(first, "frozen_param_shapes");
-    if (!zero_check_file_name(file, error) ||
-        !zero_check_same(value_get(file->root, "global_steps"), value_get(first, "global_steps"), "step",
-                         error))
+    if (!zero_check_file_name(file, error) || !zero_check_same_model(file->root, first, error))
         return false;
     for (size_t i = 0; i < frozen->slots.count; i++) {
         const struct slot *slot = &frozen->slots.items[i];
@@ -178,9 +176,11 @@ static bool place_frozen(struct slice *slice, uint64_t ranks)
     if (!zero_rank_files(slice, RANK_MODEL_FILE, ranks, &paths) ||
         !zero_read_slots(slice, value_get(slice->model.root, "frozen_param_shapes"), &frozen.slots))
         return false;
-    if (frozen.slots.count * ranks > MAX_PIECES)
-        return error_set(loader->error, ERROR_UNSUPPORTED, "%s: has more than the limit of %d pieces",
-                         slice->folder->path, MAX_PIECES);
+    if (!format_check_pieces(frozen.slots.count * ranks, loader->error))
+        return error_prefix(loader->error, "%s", slice->folder->path);
+    /* Without frozen pieces the files are only checked, and equal pickles pass or fail together. */
+    if (!frozen.slots.count && !zero_drop_repeated_pickles(slice, &paths))
+        return false;
     if (!(frozen.pieces = arena_array(slice->scratch, frozen.slots.count * ranks, sizeof *frozen.pieces,
                                       loader->error)) ||
         !torch_files_visit(loader->files, &paths, visit_model_file, &frozen, loader->error))

@@ -33,11 +33,13 @@ struct slice {
     struct state_dict *state;
     struct torch_file model;
     bool is_stage3, is_pipeline;
+    bool has_placed_experts, is_data_first; /* the order of ranks that those bore out */
     struct zero_optimizer optimizer;
     struct map buffers;         /* by name */
     struct map has_own_values;  /* the names that masters or fragments were found for */
     struct map by_start;        /* the working copies by their first values, once that is needed */
     enum dtype working_dtype;   /* of those values */
+    enum dtype unlisted_dtype;  /* for masters that have no working copy, once that is needed */
     struct map *states;         /* of all slices: what the optimizer keeps beside each part of the masters */
     text_list *universal_names; /* of all slices: the masters to read once those are joined */
 };
@@ -53,10 +55,16 @@ bool zero_check_file_name(const struct torch_file *file, struct error *error);
 /* Fails unless two files of one save agree on a setting. */
 bool zero_check_same(const struct value *value, const struct value *first, const char *what,
                      struct error *error);
+bool zero_check_same_model(const struct value *root, const struct value *first, struct error *error);
+/* Leaves in `paths` only the files whose pickle, by its checksum, no earlier one has, or that seem damaged.
+ */
+bool zero_drop_repeated_pickles(const struct slice *slice, text_list *paths);
 bool zero_version_is_before(const struct slice *slice, unsigned minor, unsigned patch);
 
 /* optimizer.c */
 bool zero_read_optimizer(struct slice *slice);
+/* Whether the optimizer counts as many steps as the model file does. */
+bool zero_steps_agree(const struct slice *slice);
 /* Adds the groups of `inner` that the catalog does not have yet, and empty ones up to `count`. */
 bool zero_add_groups(struct slice *slice, const struct value *inner, size_t count);
 

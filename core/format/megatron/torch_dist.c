@@ -4,6 +4,7 @@
 #include "format/derived_config.h"
 #include "format/megatron/masters.h"
 #include "format/megatron/unstack.h"
+#include "format/working_copies.h"
 #include "io/path.h"
 
 #include <string.h>
@@ -182,7 +183,9 @@ static bool load_weights(struct reader *reader)
     catalog->ranks = dcp->ranks;
     if (catalog_main_dtype(catalog) == DTYPE_F32)
         catalog->masters_lost = NULL;
-    return dcp_check_items(dcp) && megatron_derive_config(&reader->settings, loader);
+    struct disagreement found;
+    return dcp_check_items(dcp) && working_copies_compare(loader, false, &found) &&
+           working_copies_refuse(&found, loader->error) && megatron_derive_config(&reader->settings, loader);
 }
 
 static bool load(struct loader *loader, const struct folder *folder)

@@ -107,5 +107,12 @@ bool unstack(const struct unstacker *unstacker, const char *key, const struct ar
              const struct array *master)
 {
     static const char *const marks[] = { layers_mark, experts_mark, NULL };
-    return key && add_stack(unstacker, (struct stack){ key, weight, master }, marks);
+    uint64_t count = 1;
+    for (unsigned i = 0, d = 0; key && marks[i]; i++)
+        if (find_missing_number(key, marks[i]) && d < weight->shape.rank)
+            count *= min_u64(weight->shape.dims[d++], MAX_TENSORS + 1);
+    return key &&
+           format_check_tensors(unstacker->loader->catalog->tensors.count + count,
+                                unstacker->loader->error) &&
+           add_stack(unstacker, (struct stack){ key, weight, master }, marks);
 }

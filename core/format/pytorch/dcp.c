@@ -64,7 +64,6 @@ bool dcp_read_optimizer(struct dcp *dcp, struct loader *loader, const struct val
         return false;
     if (!optimizer || !loader->wants_state)
         return true;
-    dcp->to_check.count = 0;
     return optimizer_state_excuse(loader,
                                   dcp_check_files(dcp) &&
                                       optimizer_state_read_named(loader, optimizer, read_state_tensor, dcp) &&
@@ -80,8 +79,12 @@ static bool read_optimizer(struct dcp *dcp, const struct value *root)
     if (optimizer || !number)
         return dcp_read_optimizer(dcp, loader, optimizer ? optimizer : value_get(root, "optimizer"));
     const char *relative = arena_format(loader->arena, loader->error, "../optimizer_%s", number);
-    return dcp_open_optimizer(&beside, loader, dcp->folder, relative, &optimizer) &&
-           dcp_read_optimizer(&beside, loader, optimizer);
+    if (!dcp_open_optimizer(&beside, loader, dcp->folder, relative, &optimizer))
+        return false;
+    /* A rank's files are copied together, so where the optimizer's mix two steps, the model's do too. */
+    if (optimizer && dcp_check_files(&beside) && !dcp_check_steps(&beside))
+        return false;
+    return dcp_read_optimizer(&beside, loader, optimizer);
 }
 
 /* Lightning keeps its own state in meta.pt. The step is only for show, so a damaged one is passed over. */
@@ -123,7 +126,8 @@ static bool load(struct loader *loader, const struct folder *folder)
         text_after(path_name(folder->path), "pytorch_model_fsdp") ? "FSDP sharded state dict" : "DCP";
     loader->catalog->ranks = dcp.ranks;
     loader->catalog->step = find_step(&dcp, root);
-    return dcp_check_items(&dcp) && nested_note_others(loader, &model) && read_optimizer(&dcp, root);
+    return dcp_check_items(&dcp) && dcp_check_steps(&dcp) && nested_note_others(loader, &model) &&
+           read_optimizer(&dcp, root);
 }
 
 const struct format dcp_format = { dcp_probe, load, "DCP's .metadata", false };

@@ -5,6 +5,8 @@
 #include "format/replicas.h"
 #include "format/state_dict.h"
 
+#include <stdio.h>
+
 static const char pattern[] = "shard-#-model-#-of-#.safetensors";
 
 struct pieces {
@@ -56,20 +58,17 @@ static bool add_file(struct collector *collector, const char *path)
 }
 
 /* A rank skips a file that it has nothing for, but some rank writes each. */
-static bool check_every_part(struct collector *collector, const struct folder *folder, uint64_t ranks,
+static bool check_every_part(struct loader *loader, const struct folder *folder, const struct map *parts,
                              uint64_t files)
 {
-    struct loader *loader = collector->loader;
-    for (uint64_t file = 1; file <= files; file++)
-        for (uint64_t rank = 1; rank <= ranks; rank++) {
-            const char *name = arena_format(
-                collector->scratch, loader->error,
-                "shard-%05" PRIu64 "-model-%05" PRIu64 "-of-%05" PRIu64 ".safetensors", rank, file, files);
-            if (folder_file(folder, name))
-                break;
-            if (!name || rank == ranks)
-                return name && format_missing_file(folder, name, loader->error);
-        }
+    char text[96];
+    for (uint64_t file = 1; file <= files; file++) {
+        snprintf(text, sizeof text, "%" PRIu64, file);
+        if (map_get(parts, text))
+            continue;
+        snprintf(text, sizeof text, "shard-*-model-%05" PRIu64 "-of-%05" PRIu64 ".safetensors", file, files);
+        return format_missing_file(folder, text, loader->error);
+    }
     return true;
 }
 
@@ -77,6 +76,7 @@ static bool load(struct loader *loader, const struct folder *folder)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     struct collector collector = { .loader = loader, .scratch = &scratch };
+    struct map parts = { 0 };
     uint64_t numbers[3], ranks = 0, files = 0;
     vector_each (entry, &folder->whole->entries) {
         if (!text_match(entry->name, pattern, numbers))
@@ -86,12 +86,16 @@ static bool load(struct loader *loader, const struct folder *folder)
                              "%s: is from another save than the files beside it", entry->path);
         ranks = max_u64(ranks, min_u64(numbers[0], INT32_MAX));
         files = numbers[2];
-        if (!add_file(&collector, entry->path))
+        const char *part = arena_format(&scratch, loader->error, "%" PRIu64, numbers[1]);
+        if (!part || !map_put(&parts, &scratch, part, part, loader->error))
             return false;
     }
     if (!format_check_ranks(loader, folder, (int64_t)ranks) ||
-        !check_every_part(&collector, folder->whole, ranks, files))
+        !check_every_part(loader, folder->whole, &parts, files))
         return false;
+    vector_each (entry, &folder->whole->entries)
+        if (text_match(entry->name, pattern, NULL) && !add_file(&collector, entry->path))
+            return false;
     vector_each (each, &collector.tensors) {
         const struct pieces *pieces = *each;
         const struct array *values = array_from_boxes(pieces->boxes.items[0].values->dtype, &pieces->shape,

@@ -10,7 +10,7 @@
 #include "container/torch_tensor.h"
 #include "format/replicas.h"
 
-#include <stdlib.h>
+#include <xxhash.h>
 
 struct item {
     struct blob archive;
@@ -37,28 +37,29 @@ static bool check_file(void *context, size_t index, struct error *error)
     return open_data_file(dcp, dcp->files.items[index], error) != NULL;
 }
 
-static bool locate_archive(struct dcp *dcp, const struct dcp_place *place, struct blob *archive)
+static bool check_transform(const struct dcp_place *place, struct error *error)
 {
-    struct loader *loader = dcp->loader;
-    const struct value *transforms = value_get(place->storage, "transform_descriptors");
-    *archive = (struct blob){ .file = open_data_file(dcp, place->file, loader->error),
-                              .offset = (uint64_t)value_integer(value_get(place->storage, "offset"), 0),
-                              .size = (uint64_t)value_integer(value_get(place->storage, "length"), 0) };
-    if (!archive->file || !value_length(transforms))
-        return archive->file != NULL;
-    const char *transform = value_text(value_at(transforms, 0));
-    if (value_length(transforms) > 1 || !text_equals(transform, "stream.zstd/1"))
-        return error_set(loader->error, ERROR_UNSUPPORTED,
-                         "is stored through the extension %s, which ckptfs does not have",
-                         transform && value_length(transforms) == 1 ? transform : "chain");
+    return !place->transform || text_equals(place->transform, "stream.zstd/1") ||
+           error_set(error, ERROR_UNSUPPORTED,
+                     "is stored through the extension %s, which ckptfs does not have", place->transform);
+}
 
-    /* No zstd frame grows by more than this, which bounds what its metadata can make us serve. */
-    enum { MAX_ZSTD_RATIO = 1 << 15 };
+/* The place's file must be open. */
+static bool locate_archive(const struct dcp_place *place, struct blob *archive, struct arena *arena,
+                           struct error *error)
+{
+    *archive = (struct blob){ .file = place->file->file, .offset = place->offset, .size = place->length };
+    if (!place->transform)
+        return true;
+    if (!check_transform(place, error))
+        return false;
+
+    /* The size bounds what its metadata can make us serve. */
     struct zstd_frame frame = { archive->file, archive->offset, archive->size };
     *archive = (struct blob){ .kind = BLOB_COMPRESSED,
                               .file = frame.file,
-                              .size = min_u64(frame.size, MAX_ELEMENTS) * MAX_ZSTD_RATIO,
-                              .frame = arena_copy(loader->arena, &frame, sizeof frame, loader->error) };
+                              .size = min_u64(frame.size, MAX_ELEMENTS) * ZSTD_MOST_RATIO,
+                              .frame = arena_copy(arena, &frame, sizeof frame, error) };
     return archive->frame != NULL;
 }
 
@@ -66,11 +67,10 @@ static bool keep_items(struct dcp *dcp)
 {
     struct loader *loader = dcp->loader;
     struct blob archive;
-    vector_each (entry, &dcp->entries)
-        vector_each (place, &(*entry)->places)
-            if (!locate_archive(dcp, place, &archive) ||
-                !vector_push(loader->arena, &loader->catalog->evidence.items, archive, loader->error))
-                return false;
+    vector_each (place, &dcp->places)
+        if (!locate_archive(place, &archive, loader->arena, loader->error) ||
+            !vector_push(loader->arena, &loader->catalog->evidence.items, archive, loader->error))
+            return false;
     return true;
 }
 
@@ -87,12 +87,21 @@ bool dcp_check_files(struct dcp *dcp)
 const struct value *dcp_value(struct dcp *dcp, const struct dcp_entry *entry)
 {
     struct blob archive;
-    if (!entry->places.count)
+    if (!entry->place.file)
         return error_null(dcp->loader->error, ERROR_CORRUPT, "%s: its metadata gives %s no place",
                           dcp->folder->path, entry->key);
-    return locate_archive(dcp, entry->places.items, &archive)
-               ? torch_item_parse(&archive, false, &dcp->scratch, dcp->loader->error)
-               : NULL;
+    size_t before = dcp->scratch.total;
+    if (!open_data_file(dcp, entry->place.file, dcp->loader->error) ||
+        !locate_archive(&entry->place, &archive, &dcp->scratch, dcp->loader->error))
+        return NULL;
+    const struct value *value = torch_item_parse(&archive, false, &dcp->scratch, dcp->loader->error);
+    /* Entries can share one large item, or each unpack a small one. A real setting takes about 1 KiB. */
+    enum { FREE_BYTES = 128 << 20, BYTES_PER_ENTRY = 8 << 10 };
+    size_t most = FREE_BYTES + BYTES_PER_ENTRY * dcp->entries.count;
+    if ((dcp->value_bytes += dcp->scratch.total - before) > most)
+        return error_null(dcp->loader->error, ERROR_UNSUPPORTED,
+                          "%s: its settings take more than the limit of %zu bytes", dcp->folder->path, most);
+    return value;
 }
 
 /* Megatron's boxes have leading dimensions of 1 that its items lack. */
@@ -141,21 +150,31 @@ static const struct array *resolve_item(const struct array *deferred, struct err
     return tensor;
 }
 
+const struct array *dcp_chunk_array(const struct dcp_chunk *chunk, enum dtype dtype, struct arena *arena,
+                                    struct error *error)
+{
+    struct item *item = arena_new(arena, struct item, error);
+    return item && locate_archive(&chunk->place, &item->archive, arena, error)
+               ? array_deferred(dtype, chunk->sizes, resolve_item, item, arena, error)
+               : NULL;
+}
+
 /* With safetensors serialisation, a file's tensors are one safetensors file, which each item points to. */
-static const struct array *read_safetensors_item(struct dcp *dcp, const struct blob *place, const char *key,
-                                                 enum dtype dtype, const struct shape *corner,
-                                                 const struct shape *sizes)
+static const struct array *read_safetensors_item(struct dcp *dcp, const struct dcp_chunk *chunk,
+                                                 const char *key, enum dtype dtype)
 {
     struct loader *loader = dcp->loader;
-    struct safetensors *header = map_get(&dcp->safetensors, place->file->path);
+    const struct file *file = chunk->place.file->file;
+    const struct shape *corner = chunk->corner, *sizes = chunk->sizes;
+    struct safetensors *header = map_get(&dcp->safetensors, file->path);
     if (!header && (!(header = arena_new(&dcp->scratch, struct safetensors, loader->error)) ||
-                    !safetensors_open(header, place->file, place->offset, &dcp->scratch, loader->error) ||
-                    !map_put(&dcp->safetensors, &dcp->scratch, place->file->path, header, loader->error)))
+                    !safetensors_open(header, file, chunk->place.offset, &dcp->scratch, loader->error) ||
+                    !map_put(&dcp->safetensors, &dcp->scratch, file->path, header, loader->error)))
         return NULL;
     const struct safetensors_entry *entry = map_get(&header->by_name, key);
     if (!entry || (entry->is_slice && !shape_equals(&entry->corner, corner)))
-        return error_null(loader->error, ERROR_CORRUPT, "%s: does not hold its piece at %s",
-                          place->file->path, shape_text(corner).text);
+        return error_null(loader->error, ERROR_CORRUPT, "%s: does not hold its piece at %s", file->path,
+                          shape_text(corner).text);
     if (!fills_box(&entry->tensor, dtype, sizes)) {
         box_disagrees(&entry->tensor, dtype, sizes, loader->error);
         return NULL;
@@ -164,155 +183,125 @@ static const struct array *read_safetensors_item(struct dcp *dcp, const struct b
                        loader->error);
 }
 
-static int compare_corners(const void *a, const void *b)
+/* An archive has more bytes than its tensor. */
+static bool is_archive(const struct dcp_chunk *chunk, enum dtype dtype)
 {
-    const struct value *x = ((const struct dcp_place *)a)->corner, *y = ((const struct dcp_place *)b)->corner;
-    for (size_t d = 0; d < MAX_DIMENSIONS && (value_at(x, d) || value_at(y, d)); d++) {
-        int64_t x_start = value_integer(value_at(x, d), -1), y_start = value_integer(value_at(y, d), -1);
-        if (x_start != y_start)
-            return x_start < y_start ? -1 : 1;
-    }
-    return 0;
+    return chunk->place.transform || chunk->place.length > shape_count(chunk->sizes) * dtype_size(dtype);
 }
 
-/* An empty chunk may share its corner with a real one, and then the longer item is the real one's. */
-static const struct dcp_place *find_place(const struct dcp_entry *entry, const struct value *corner)
-{
-    struct dcp_place wanted = { .corner = corner };
-    const struct dcp_place *first = entry->places.items, *end = first + entry->places.count;
-    const struct dcp_place *found =
-        first ? bsearch(&wanted, first, entry->places.count, sizeof wanted, compare_corners) : NULL;
-    while (found && found > first && compare_corners(found - 1, &wanted) == 0)
-        found--;
-    for (const struct dcp_place *other = found; other && other < end && compare_corners(other, &wanted) == 0;
-         other++)
-        if (value_integer(value_get(other->storage, "length"), 0) >
-            value_integer(value_get(found->storage, "length"), 0))
-            found = other;
-    return found;
-}
-
-static const struct array *read_item(struct dcp *dcp, const struct dcp_entry *entry, enum dtype dtype,
-                                     const struct dcp_place *place, const struct shape *corner,
-                                     const struct shape *sizes)
+static const struct array *read_chunk(struct dcp *dcp, const struct dcp_entry *entry,
+                                      const struct dcp_chunk *chunk, enum dtype dtype)
 {
     struct loader *loader = dcp->loader;
-    struct item *item = arena_new(loader->arena, struct item, loader->error);
-    if (!item || !locate_archive(dcp, place, &item->archive))
-        return NULL;
-    uint64_t bytes = shape_count(sizes) * dtype_size(dtype);
-    if (item->archive.kind == BLOB_PLAIN && item->archive.size == bytes)
-        return read_safetensors_item(dcp, &item->archive, entry->key, dtype, corner, sizes);
-    const struct array *array =
-        array_deferred(dtype, sizes, resolve_item, item, loader->arena, loader->error);
-    /* One item vouches for its file. */
-    const char *path = item->archive.file->path;
-    if (array && (item->archive.size < bytes || !map_get(&dcp->seen, path)) &&
-        !(map_put(&dcp->seen, &dcp->scratch, path, path, loader->error) &&
-          vector_push(&dcp->scratch, &dcp->to_check, array, loader->error)))
-        return NULL;
-    return array;
-}
-
-static bool has_empty_chunk(const struct dcp_entry *entry)
-{
-    struct error ignored;
-    struct shape sizes;
-    vector_each (chunk, &entry->chunks)
-        if (value_shape(value_get(*chunk, "sizes"), &sizes, &ignored) && !shape_count(&sizes))
-            return true;
-    return false;
-}
-
-/* With per-rank metadata, every rank that holds a chunk saves it. */
-static bool keep_replicas(struct dcp *dcp, const struct dcp_entry *entry, const struct dcp_place *place,
-                          const struct box *box)
-{
-    const char *address = arena_format(&dcp->scratch, dcp->loader->error, "%p", (const void *)place);
-    if (!address || map_get(&dcp->seen, address))
-        return address != NULL;
-    int64_t length = value_integer(value_get(place->storage, "length"), 0);
-    vector_each (other, &entry->places) {
-        if (other == place || compare_corners(other, place) != 0 ||
-            (value_integer(value_get(other->storage, "length"), 0) != length && has_empty_chunk(entry)))
-            continue;
-        const struct array *copy =
-            read_item(dcp, entry, box->values->dtype, other, &box->corner, &box->values->shape);
-        if (!replicas_add(dcp->loader, (struct replica){ entry->key, box->values, copy, true }))
-            return false;
-    }
-    return map_put(&dcp->seen, &dcp->scratch, address, address, dcp->loader->error);
-}
-
-static const struct array *read_chunk(struct dcp *dcp, const struct dcp_entry *entry, enum dtype dtype,
-                                      const struct value *corner_list, const struct shape *corner,
-                                      const struct shape *sizes)
-{
-    const struct dcp_place *place = find_place(entry, corner_list);
-    if (!place)
-        return error_null(dcp->loader->error, ERROR_CORRUPT, "the metadata gives its piece at %s no place",
-                          shape_text(corner).text);
-    struct box box = { read_item(dcp, entry, dtype, place, corner, sizes), *corner };
-    if (box.values && dcp->is_per_rank && dcp->loader->keeps_evidence &&
-        !keep_replicas(dcp, entry, place, &box))
-        return NULL;
-    return box.values;
+    if (!chunk->place.transform && chunk->place.length == shape_count(chunk->sizes) * dtype_size(dtype))
+        return read_safetensors_item(dcp, chunk, entry->key, dtype);
+    return dcp_chunk_array(chunk, dtype, loader->arena, loader->error);
 }
 
 /* torch misrecords only uneven cuts, and does so alike for every tensor that is cut alike. */
-static bool plan_checks(struct dcp *dcp, const struct dcp_entry *entry, const box_list *boxes)
-{
-    struct error *error = dcp->loader->error;
-    bool is_even = true;
-    vector_each (box, boxes)
-        is_even &= shape_equals(&box->values->shape, &boxes->items[0].values->shape);
-    if (is_even)
-        return true;
-    const char *cut = arena_format(&dcp->scratch, error, "%s %s %zu", shape_text(&entry->shape).text,
-                                   shape_text(&boxes->items[0].values->shape).text, boxes->count);
-    if (!cut || map_get(&dcp->seen, cut))
-        return cut != NULL;
-    vector_each (box, boxes)
-        if (box->values->kind == ARRAY_DEFERRED &&
-            !vector_push(&dcp->scratch, &dcp->to_check, box->values, error))
-            return false;
-    return map_put(&dcp->seen, &dcp->scratch, cut, cut, error);
-}
-
-const struct array *dcp_array(struct dcp *dcp, struct dcp_entry *entry)
+static const struct array *join_now(struct dcp *dcp, const struct dcp_entry *entry, enum dtype dtype,
+                                    bool is_new_cut)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    struct error *error = dcp->loader->error;
-    enum dtype dtype = dtype_parse(entry->dtype_name, SPELLING_TORCH);
+    struct loader *loader = dcp->loader;
     box_list boxes = { 0 };
-    if (!dtype)
-        return error_null(error, ERROR_UNSUPPORTED, "has the type %s, which safetensors cannot hold",
-                          entry->dtype_name ? entry->dtype_name : "None");
-    if (entry->places.count)
-        qsort(entry->places.items, entry->places.count, sizeof *entry->places.items, compare_corners);
+    bool is_even = true;
+    vector_each (chunk, &entry->chunks)
+        is_even &= chunk->sizes == entry->chunks.items[0].sizes;
     vector_each (chunk, &entry->chunks) {
-        const struct value *corner = value_get(*chunk, "offsets");
-        struct box box;
-        struct shape sizes;
-        if (!value_shape(corner, &box.corner, error) ||
-            !value_shape(value_get(*chunk, "sizes"), &sizes, error))
+        struct box box = { read_chunk(dcp, entry, chunk, dtype), *chunk->corner };
+        if (!box.values || !vector_push(&scratch, &boxes, box, loader->error))
             return NULL;
-        if (shape_count(&sizes) &&
-            (!(box.values = read_chunk(dcp, entry, dtype, corner, &box.corner, &sizes)) ||
-             !vector_push(&scratch, &boxes, box, error)))
+        if (box.values->kind == ARRAY_DEFERRED && ((is_new_cut && !is_even) || !is_archive(chunk, dtype)) &&
+            !vector_push(&dcp->scratch, &dcp->to_check, box.values, loader->error))
             return NULL;
     }
-    return plan_checks(dcp, entry, &boxes)
-               ? array_from_boxes(dtype, &entry->shape, &boxes, dcp->is_per_rank, dcp->loader->arena, error)
+    /* With per-rank metadata, every rank that holds a chunk saves it. */
+    return !dcp->is_per_rank || replicas_add_boxes(loader, entry->key, &boxes, true)
+               ? array_from_boxes(dtype, &entry->shape, &boxes, dcp->is_per_rank, loader->arena,
+                                  loader->error)
                : NULL;
 }
 
-static bool check_item(void *context, size_t index, struct error *error)
+/* A tensor that is cut like one whose chunks were found to cover it. Joining its own can wait. */
+struct unjoined {
+    const struct dcp_chunk *chunks;
+    size_t count;
+    _Atomic(const struct array *) whole;
+};
+
+static const struct array *join_later(const struct array *deferred, struct arena *arena, struct error *error)
 {
-    return resolve_item(((struct dcp *)context)->to_check.items[index], error) != NULL;
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    const struct unjoined *unjoined = deferred->deferred.context;
+    box_list boxes = { 0 };
+    for (const struct dcp_chunk *chunk = unjoined->chunks; chunk < unjoined->chunks + unjoined->count;
+         chunk++) {
+        struct box box = { dcp_chunk_array(chunk, deferred->dtype, arena, error), *chunk->corner };
+        if (!box.values || !vector_push(&scratch, &boxes, box, error))
+            return NULL;
+    }
+    return array_from_boxes(deferred->dtype, &deferred->shape, &boxes, true, arena, error);
 }
 
-bool dcp_check_items(struct dcp *dcp)
+static const struct array *resolve_whole(const struct array *deferred, struct error *error)
 {
-    return parallel_run(dcp->to_check.count, IO_THREADS, check_item, dcp, dcp->loader->error);
+    struct unjoined *unjoined = deferred->deferred.context;
+    struct file_set *files = unjoined->chunks->place.file->file->set;
+    const struct array *whole = unjoined->whole;
+    if (whole)
+        return whole;
+    pthread_mutex_lock(&files->lock);
+    if (!(whole = unjoined->whole))
+        unjoined->whole = whole = join_later(deferred, &files->arena, error);
+    pthread_mutex_unlock(&files->lock);
+    return whole;
+}
+
+/* Also picks each file's witness, and finds out whether every chunk is an archive. */
+static const char *describe_cut(struct dcp *dcp, const struct dcp_entry *entry, enum dtype dtype,
+                                bool *are_archives)
+{
+    struct error *error = dcp->loader->error;
+    uint64_t digest = 0;
+    vector_each (chunk, &entry->chunks) {
+        struct dcp_file *file = chunk->place.file;
+        if (!file)
+            return error_null(error, ERROR_CORRUPT, "the metadata gives its piece at %s no place",
+                              shape_text(chunk->corner).text);
+        if (!open_data_file(dcp, file, error) || !check_transform(&chunk->place, error))
+            return NULL;
+        const struct shape *box[] = { chunk->corner, chunk->sizes };
+        digest = XXH3_64bits_withSeed(box, sizeof box, digest);
+        if (!is_archive(chunk, dtype)) {
+            *are_archives = false;
+        } else if (!file->witness || chunk->place.offset > file->witness->place.offset) {
+            file->witness = chunk;
+            file->witness_entry = entry;
+        }
+    }
+    return arena_format(&dcp->scratch, error, "%s %" PRIx64, shape_text(&entry->shape).text, digest);
+}
+
+const struct array *dcp_array(struct dcp *dcp, const struct dcp_entry *entry)
+{
+    struct loader *loader = dcp->loader;
+    enum dtype dtype = dtype_parse(entry->dtype_name, SPELLING_TORCH);
+    if (!dtype)
+        return error_null(loader->error, ERROR_UNSUPPORTED, "has the type %s, which safetensors cannot hold",
+                          entry->dtype_name ? entry->dtype_name : "None");
+    bool are_archives = true;
+    const char *cut = describe_cut(dcp, entry, dtype, &are_archives);
+    const struct array *like = cut ? map_get(&dcp->cuts, cut) : NULL;
+    if (like && are_archives && entry->chunks.count > 1 && !loader->keeps_evidence) {
+        struct unjoined *unjoined =
+            arena_copy(loader->arena, &(struct unjoined){ entry->chunks.items, entry->chunks.count, NULL },
+                       sizeof *unjoined, loader->error);
+        return unjoined
+                   ? array_deferred_like(like, dtype, resolve_whole, unjoined, loader->arena, loader->error)
+                   : NULL;
+    }
+    const struct array *whole = cut ? join_now(dcp, entry, dtype, !like) : NULL;
+    return whole && (!are_archives || map_put(&dcp->cuts, &dcp->scratch, cut, whole, loader->error)) ? whole
+                                                                                                     : NULL;
 }

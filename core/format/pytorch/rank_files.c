@@ -90,8 +90,11 @@ static bool visit_rank(void *context, size_t rank, const struct torch_file *file
     if (rank > 0 && step != merger->step)
         return error_set(error, ERROR_CORRUPT,
                          "is from step %" PRId64 ", but the first rank's file is from step %" PRId64, step,
-                         merger->step);
+                         merger->step) ||
+               format_hint_one_save(error);
     merger->step = step;
+    if (rank == 0 && !format_check_pieces(model.entries.count * merger->ranks.family.paths.count, error))
+        return false;
 
     merger->flat_storages.count = 0;
     vector_each (entry, &model.entries) {
@@ -108,6 +111,7 @@ static bool visit_rank(void *context, size_t rank, const struct torch_file *file
     vector_each (entry, &model.entries)
         if (!torch_is_wrapper(entry->value) && !keep_plain(merger, rank, entry))
             return error_prefix(error, "%s", entry->name);
+    merger->ranks.needs_every_pickle = merger->has_flat_params || loader->keeps_evidence || step != NO_STEP;
     return true;
 }
 
@@ -121,8 +125,8 @@ bool rank_files_load(struct loader *loader, const struct folder *folder, const c
     uint64_t numbers[2];
     bool is_verl = text_match(name, verl_pattern, numbers);
     if (!rank_family_list(&merger.ranks.family, loader, folder, name, is_verl ? numbers[0] : 0, &scratch) ||
-        !torch_files_visit(loader->files, paths, visit_rank, &merger, loader->error) ||
-        !rank_merger_finish(&merger.ranks))
+        !rank_series_visit(&merger.ranks, visit_rank, &merger) || !rank_merger_finish(&merger.ranks) ||
+        !rank_evidence_check(&merger.ranks))
         return false;
     if (!merger.ranks.sharded.count && paths->count > 1) {
         error_set(loader->error, ERROR_UNSUPPORTED,

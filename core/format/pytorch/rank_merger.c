@@ -41,6 +41,17 @@ static struct pieces *find_pieces(struct rank_merger *merger, const char *name,
     return pieces;
 }
 
+bool rank_merger_add_shard(struct rank_merger *merger, struct pieces *pieces, const struct local_shard *shard,
+                           int64_t group_size)
+{
+    struct loader *loader = merger->state.loader;
+    struct box box = { array_stored(&shard->stored, loader->arena, loader->error), shard->corner };
+    return box.values && format_check_pieces(++merger->piece_count, loader->error) &&
+           vector_push(merger->state.scratch, &pieces->boxes, box, loader->error) &&
+           ((size_t)group_size >= merger->family.paths.count ||
+            check_replica(merger, pieces->tensor->name, &box));
+}
+
 bool rank_merger_add(struct rank_merger *merger, size_t rank, const struct state_entry *entry,
                      struct sharded_tensor *local, struct arena *scratch)
 {
@@ -53,17 +64,14 @@ bool rank_merger_add(struct rank_merger *merger, size_t rank, const struct state
         return error_set(loader->error, ERROR_CORRUPT,
                          "was saved by rank %" PRId64 ", but its file's name gives it to rank %zu",
                          local->rank, rank);
-    if ((merger->piece_count += local->shards.count) > MAX_PIECES)
-        return error_set(loader->error, ERROR_UNSUPPORTED, "passes the limit of %d pieces", MAX_PIECES);
     merger->world_size = local->world_size > merger->world_size ? local->world_size : merger->world_size;
-    vector_each (shard, &local->shards) {
-        struct box box = { array_stored(&shard->stored, loader->arena, loader->error), shard->corner };
-        if (!box.values || !vector_push(merger->state.scratch, &pieces->boxes, box, loader->error) ||
-            ((size_t)local->group_size < merger->family.paths.count &&
-             !check_replica(merger, entry->name, &box)))
+    vector_each (shard, &local->shards)
+        if (!rank_merger_add_shard(merger, pieces, shard, local->group_size))
             return false;
-    }
-    return true;
+    struct latest_part part = { .pieces = pieces, .local = *local };
+    if (local->shards.count)
+        part.stored = local->shards.items[0].stored;
+    return !merger->keeps_latest || vector_push(merger->state.scratch, &merger->latest, part, loader->error);
 }
 
 bool rank_merger_finish(struct rank_merger *merger)

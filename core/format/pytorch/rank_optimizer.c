@@ -2,6 +2,7 @@
  * group, by position; under FSDP1 its moments are plain shards, of parameters or of whole flattened units. */
 #include "format/pytorch/rank_merger.h"
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "catalog/parameter_state.h"
 #include "container/json.h"
@@ -26,6 +27,7 @@ struct saved_moment {
 };
 
 struct reader {
+    struct late_state late;
     struct loader *loader;
     struct arena *scratch;
     struct rank_merger merger;
@@ -203,15 +205,13 @@ static bool attach(struct reader *reader, const struct saved_moment *moment)
     return whole != NULL;
 }
 
-static bool read_state(struct reader *reader, const struct rank_merger *model, const char *name)
+static bool read_state(struct reader *reader)
 {
     struct loader *loader = reader->loader;
     reader->merger.state = (struct state_dict){ .loader = loader,
                                                 .catalog = catalog_new(loader->arena, loader->error),
                                                 .scratch = reader->scratch };
     if (!reader->merger.state.catalog ||
-        !rank_family_list(&reader->merger.family, loader, model->family.folder, name,
-                          model->family.paths.count, reader->scratch) ||
         !torch_files_visit(loader->files, &reader->merger.family.paths, visit_rank, reader, loader->error) ||
         !rank_merger_finish(&reader->merger))
         return false;
@@ -219,6 +219,51 @@ static bool read_state(struct reader *reader, const struct rank_merger *model, c
         if (!attach(reader, *moment))
             return false;
     return true;
+}
+
+static bool read_late_state(const struct late_state *late, struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    struct reader reader = *(const struct reader *)late;
+    struct loader loader = *reader.loader;
+    loader.error = error;
+    reader.loader = &loader;
+    reader.scratch = &scratch;
+    vector_each (tensor, &loader.catalog->tensors)
+        (*tensor)->state = NULL; /* of a try that ran out of memory */
+    return optimizer_state_excuse(&loader, read_state(&reader));
+}
+
+static bool open_file(void *context, size_t index, struct error *error)
+{
+    const struct reader *reader = context;
+    return file_open(reader->loader->files, reader->merger.family.paths.items[index], error) != NULL;
+}
+
+/* The optimizer's files take longer to parse than the model's, and few mounts ever show them. They are opened
+ * now, to be of the same save. */
+static bool put_off_state(struct reader *reader)
+{
+    struct loader *loader = reader->loader;
+    struct catalog *as_read = catalog_copy(loader->catalog, loader->error);
+    struct reader *kept = as_read ? arena_copy(loader->arena, reader, sizeof *reader, loader->error) : NULL;
+    if (!kept || !(kept->loader = arena_copy(loader->arena, loader, sizeof *loader, loader->error)) ||
+        !parallel_run(reader->merger.family.paths.count, IO_THREADS, open_file, reader, loader->error))
+        return false;
+    vector_each (position, &kept->positions)
+        vector_each (member, position)
+            *member = catalog_find(as_read, (*member)->name);
+    kept->late = (struct late_state){ read_late_state, kept->loader->catalog = as_read };
+    loader->catalog->late_state = &kept->late;
+    return true;
+}
+
+static bool find_state(struct reader *reader, const struct rank_merger *model, const char *name)
+{
+    struct loader *loader = reader->loader;
+    return rank_family_list(&reader->merger.family, loader, model->family.folder, name,
+                            model->family.paths.count, loader->arena) &&
+           (loader->keeps_evidence ? read_state(reader) : put_off_state(reader));
 }
 
 /* The length of a name up to and with its first number, which is a layer's; 0 if it has none. */
@@ -236,7 +281,7 @@ static bool list_positions(struct reader *reader, const struct rank_merger *mode
     struct error *error = reader->loader->error;
     const char *layer = "";
     reader->positions.count = 0;
-    if (are_units && !vector_push(reader->scratch, &reader->positions, (tensor_list){ 0 }, error))
+    if (are_units && !vector_push(reader->loader->arena, &reader->positions, (tensor_list){ 0 }, error))
         return false;
     vector_each (pieces, &model->sharded) {
         struct tensor *tensor = (*pieces)->tensor;
@@ -245,8 +290,8 @@ static bool list_positions(struct reader *reader, const struct rank_merger *mode
             continue;
         bool is_new = !are_units || (size && strncmp(tensor->name, layer, size + 1) != 0);
         layer = size ? tensor->name : layer;
-        if ((is_new && !vector_push(reader->scratch, &reader->positions, (tensor_list){ 0 }, error)) ||
-            !vector_push(reader->scratch,
+        if ((is_new && !vector_push(reader->loader->arena, &reader->positions, (tensor_list){ 0 }, error)) ||
+            !vector_push(reader->loader->arena,
                          &reader->positions.items[are_units && !size ? 0 : reader->positions.count - 1],
                          tensor, error))
             return false;
@@ -283,7 +328,7 @@ static bool read_verl(struct reader *reader, const struct rank_merger *model, co
            optimizer_state_excuse(
                loader,
                are_known
-                   ? read_state(reader, model, name)
+                   ? find_state(reader, model, name)
                    : error_set(loader->error, ERROR_UNSUPPORTED,
                                "%s lists parameters by position, and they are not the model's or its layers'",
                                name));
@@ -302,5 +347,5 @@ bool rank_optimizer_read(const struct rank_merger *model)
     if (verl)
         return read_verl(&reader, model, first.root, entry->name);
     return groups_read_named(loader, first.root) &&
-           (!loader->wants_state || optimizer_state_excuse(loader, read_state(&reader, model, entry->name)));
+           (!loader->wants_state || optimizer_state_excuse(loader, find_state(&reader, model, entry->name)));
 }

@@ -90,27 +90,46 @@ static bool check_shard_order(const struct value *order, struct error *error)
 }
 
 struct placer {
-    const struct value *placements, *coordinates;
-    struct shape mesh, corner, sizes;
+    const struct value *placements;
+    unsigned dimensions;
+    struct mesh_cut *cut;
 };
 
 static uint64_t split_dimension(const struct placer *placer, unsigned axis)
 {
     int64_t dimension = value_integer(value_get(value_at(placer->placements, axis), "dim"), INT32_MAX);
-    return (uint64_t)(dimension < 0 ? dimension + placer->sizes.rank : dimension);
+    return (uint64_t)(dimension < 0 ? dimension + placer->dimensions : dimension);
+}
+
+static bool misfit(struct error *error)
+{
+    return error_set(error, ERROR_CORRUPT, "its placement does not fit its shape or its mesh");
+}
+
+static bool narrow(struct placer *placer, unsigned axis, struct error *error)
+{
+    struct mesh_cut *cut = placer->cut;
+    if (split_dimension(placer, axis) >= placer->dimensions)
+        return misfit(error);
+    cut->steps[cut->count].axis = axis;
+    cut->steps[cut->count++].dimension = (unsigned)split_dimension(placer, axis);
+    return true;
 }
 
 /* torch.chunk: late pieces are short or empty. */
-static bool narrow(struct placer *placer, unsigned axis, struct error *error)
+bool mesh_cut_apply(const struct mesh_cut *cut, const struct shape *coordinates, struct shape *corner,
+                    struct shape *sizes, struct error *error)
 {
-    uint64_t d = split_dimension(placer, axis),
-             index = (uint64_t)value_integer(value_at(placer->coordinates, axis), -1);
-    if (d >= placer->sizes.rank || index >= placer->mesh.dims[axis])
-        return error_set(error, ERROR_CORRUPT, "its placement does not fit its shape or its mesh");
-    uint64_t size = placer->sizes.dims[d], step = divide_up(size, placer->mesh.dims[axis]),
-             start = min_u64(size, index * step);
-    placer->corner.dims[d] += start;
-    placer->sizes.dims[d] = min_u64(size - start, step);
+    *corner = (struct shape){ .rank = sizes->rank };
+    for (unsigned i = 0; i < cut->count; i++) {
+        unsigned axis = cut->steps[i].axis, d = cut->steps[i].dimension;
+        if (axis >= coordinates->rank || coordinates->dims[axis] >= cut->mesh.dims[axis])
+            return misfit(error);
+        uint64_t size = sizes->dims[d], step = divide_up(size, cut->mesh.dims[axis]),
+                 start = min_u64(size, coordinates->dims[axis] * step);
+        corner->dims[d] += start;
+        sizes->dims[d] = min_u64(size - start, step);
+    }
     return true;
 }
 
@@ -120,9 +139,10 @@ static bool narrow_strided(struct placer *placer, unsigned axis, struct error *e
     const struct value *placement = value_at(placer->placements, axis),
                        *factor = value_get(placement, "split_factor");
     uint64_t later = 1;
-    for (unsigned other = axis + 1; other < placer->mesh.rank; other++)
-        later *=
-            split_dimension(placer, other) == split_dimension(placer, axis) ? placer->mesh.dims[other] : 1;
+    for (unsigned other = axis + 1; other < placer->cut->mesh.rank; other++)
+        later *= split_dimension(placer, other) == split_dimension(placer, axis)
+                     ? placer->cut->mesh.dims[other]
+                     : 1;
     if ((uint64_t)value_integer(factor ? factor : value_get(placement, "_split_factor"), -1) != later)
         return error_set(error, ERROR_UNSUPPORTED,
                          "is strided in a way that FSDP2 over tensor parallelism does not explain");
@@ -131,9 +151,9 @@ static bool narrow_strided(struct placer *placer, unsigned axis, struct error *e
 
 static bool place(struct placer *placer, struct error *error)
 {
-    if (value_length(placer->placements) != placer->mesh.rank)
+    if (value_length(placer->placements) != placer->cut->mesh.rank)
         return error_set(error, ERROR_CORRUPT, "its placements do not fit its mesh");
-    for (unsigned axis = 0; axis < placer->mesh.rank; axis++) {
+    for (unsigned axis = 0; axis < placer->cut->mesh.rank; axis++) {
         const char *kind = value_class(value_at(placer->placements, axis));
         if (text_equals(kind, "Shard") && !narrow(placer, axis, error))
             return false;
@@ -145,7 +165,7 @@ static bool place(struct placer *placer, struct error *error)
             return error_set(error, ERROR_UNSUPPORTED, "has the placement %s, which ckptfs does not know",
                              kind ? kind : "None");
     }
-    for (unsigned axis = placer->mesh.rank; axis-- > 0;)
+    for (unsigned axis = placer->cut->mesh.rank; axis-- > 0;)
         if (value_is_a(value_at(placer->placements, axis), "_StridedShard") &&
             !narrow_strided(placer, axis, error))
             return false;
@@ -157,20 +177,21 @@ static bool parse_dtensor(const struct value *state, struct sharded_tensor *tens
 {
     const struct value *slots = value_is_list(state) ? value_at(state, 1) : state;
     const struct value *spec = value_get(slots, "_spec"), *mesh = value_get(spec, "mesh");
-    struct placer placer = { .placements = value_get(spec, "placements"),
-                             .coordinates = value_get(mesh, "_coordinate_on_dim"),
-                             .corner.rank = tensor->shape.rank,
-                             .sizes = tensor->shape };
-    if (!parse_mesh_shape(mesh, &placer.mesh, error) ||
+    const struct value *coordinates = value_get(mesh, "_coordinate_on_dim");
+    struct mesh_cut *cut = &tensor->cut;
+    struct placer placer = { value_get(spec, "placements"), tensor->shape.rank, cut };
+    struct shape corner, sizes = tensor->shape;
+    if (!parse_mesh_shape(mesh, &cut->mesh, error) ||
         !check_shard_order(value_get(spec, "shard_order"), error))
         return false;
     tensor->rank = value_integer(value_get(mesh, "_rank"), -1);
-    tensor->world_size = count_world(mesh, &placer.mesh);
-    tensor->group_size = (int64_t)shape_count(&placer.mesh);
-    if (placer.coordinates && value_is_none(placer.coordinates))
+    tensor->world_size = count_world(mesh, &cut->mesh);
+    tensor->group_size = (int64_t)shape_count(&cut->mesh);
+    if (coordinates && value_is_none(coordinates))
         return true; /* this rank is outside the mesh */
-    return place(&placer, error) &&
-           add_shard(tensor, value_get(slots, "_local_tensor"), &placer.corner, &placer.sizes, arena, error);
+    return place(&placer, error) && (!coordinates || value_shape(coordinates, &cut->coordinates, error)) &&
+           mesh_cut_apply(cut, &cut->coordinates, &corner, &sizes, error) &&
+           add_shard(tensor, value_get(slots, "_local_tensor"), &corner, &sizes, arena, error);
 }
 
 bool sharded_tensor_parse(const struct value *value, struct sharded_tensor *tensor, struct arena *arena,

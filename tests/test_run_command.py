@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 
+import casecheck
 import pytest
+from exporting import find_once, flip_bit
 from support import BINARY, RANK_1, SAMPLE, assert_weights, wait_until
 
 
@@ -71,6 +73,16 @@ def test_command_does_not_start_without_room_for_the_copy(start):
     output, said = process.communicate(timeout=60)
     assert (process.returncode, output) == (1, "")
     assert "but its disk has" in said
+
+
+def test_command_does_not_start_on_a_copy_that_fails_its_checksum(start, sample):
+    weight = casecheck.load(SAMPLE / "expected.safetensors")["model.layers.1.mlp.down_proj.weight"]
+    path, offset = find_once(sample.glob("*/*.pt"), weight.data[-16:])
+    flip_bit(path, offset)
+    process = start(in_namespace(HIDE_FUSE), sample, "echo", "started")
+    output, said = process.communicate(timeout=60)
+    assert (process.returncode, output) == (1, "")
+    assert f"{path}: the checksum" in said
 
 
 def test_failures_before_the_command_keep_their_status(start, sample):

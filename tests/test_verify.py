@@ -10,6 +10,7 @@ import casecheck
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from exporting import find_once, flip_bit
 from safetensors.torch import load_file, save_file
 from support import CASES, RANK_1, SAMPLE, copy_folder, edit_json, facts
 from terminal import shown_on_terminal
@@ -37,19 +38,8 @@ def summary(entries):
     return [(entry["kind"], entry["file"], entry["tensor"]) for entry in entries]
 
 
-def flip_bit(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 1
-    path.write_bytes(data)
-
-
 def bytes_of(case, name, file="expected.safetensors"):
     return casecheck.load(CASES / case / file)[name].data
-
-
-def find_once(paths, wanted):
-    ((path, offset),) = [(path, path.read_bytes().find(wanted)) for path in paths if wanted in path.read_bytes()]
-    return path, offset
 
 
 def replace_in_zip(path, old, new, every=False):
@@ -101,6 +91,11 @@ def test_flipped_bit_is_traced_to_its_tensor(verify, copy_case, case):
     path, offset = find_once([path for path in checkpoint.rglob("*") if path.is_file()], bytes_of(case, name)[-16:])
     flip_bit(path, offset)
     assert summary(verify(checkpoint)["findings"]) == [("checksum", str(path), name)]
+
+
+def test_missing_gpu_is_no_finding(ckptfs):
+    result = ckptfs("verify", SAMPLE / "checkpoint", "--device", "cuda", status=1, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert result.stderr and not result.stdout
 
 
 def test_flipped_bit_in_a_file_that_no_reader_opens(verify, sample):

@@ -8,7 +8,6 @@
 
 enum {
     READ_BYTES = 256 << 10,
-    MAX_RUNS = 4096, /* scattered reads beyond that are repeated at the end */
     DESCRIPTOR_BYTES = 16,
     ITEM_END_BYTES = 4096, /* more than torch puts after an item's storage */
     FLAG_HAS_DESCRIPTOR = 8,
@@ -30,7 +29,7 @@ static void see_up_to(struct member *member, uint64_t start, const char *bytes, 
 void member_see(struct member *member, uint64_t start, const void *bytes, size_t size)
 {
     struct error ignored; /* it is met again at the end */
-    see_up_to(member, start, bytes, size, MAX_RUNS);
+    see_up_to(member, start, bytes, size, MEMBER_MOST_RUNS);
     /* A decoder stands here now, and would have to start over later. */
     if (member->place.frame && start + size == member->size)
         member_read_statement(member, &ignored);

@@ -4,6 +4,8 @@
 #include "check/crc_runs.h"
 #include "container/blob.h"
 
+enum { MEMBER_MOST_RUNS = 4096 }; /* scattered reads beyond that are repeated at the end */
+
 struct member {
     struct blob_place place;
     uint64_t size;

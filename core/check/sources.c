@@ -1,6 +1,6 @@
 #include "check/sources.h"
 
-#include "base/search.h"
+#include "engine/pieces.h"
 
 static bool visit_box(const struct source_walk *walk, const struct array *view, struct shape box,
                       uint64_t offset)
@@ -26,30 +26,20 @@ static bool visit_box(const struct source_walk *walk, const struct array *view, 
 static bool visit_view(const struct source_walk *walk, const struct array *view, uint64_t first,
                        uint64_t count)
 {
-    const struct view_layout *layout = view->view.layout;
-    if (!layout)
+    if (!view->view.layout)
         return sources_visit(walk, view->view.source, view->view.offset + first, count);
-    struct shape box = layout->sizes;
-    uint64_t inner = shape_strides(&box).dims[0], row = first / inner;
-    box.dims[0] = divide_up(first + count, inner) - row;
-    return visit_box(walk, view, box, view->view.offset + row * layout->strides.dims[0]);
-}
-
-static bool visit_concat(const struct source_walk *walk, const struct array *array, uint64_t first,
-                         uint64_t count)
-{
-    const uint64_t *ends = array->concat.ends;
-    uint64_t width = ends[array->concat.count - 1], row = first / width;
-    uint64_t rows = divide_up(first + count, width) - row;
-    uint64_t column = rows > 1 ? 0 : first % width, end = rows > 1 ? width : column + count;
-    for (size_t part = find_end_after(ends, array->concat.count, column); column < end; part++) {
-        uint64_t start = part ? ends[part - 1] : 0, step = min_u64(end, ends[part]) - column;
-        if (!sources_visit(walk, array->concat.parts[part], row * (ends[part] - start) + column - start,
-                           rows * step))
+    for (uint64_t done = 0; done < count;) {
+        struct view_box box = view_next_box(view, first + done, count - done);
+        if (!visit_box(walk, view, box.sizes, box.offset))
             return false;
-        column += step;
+        done += shape_count(&box.sizes);
     }
     return true;
+}
+
+static bool visit_piece(void *walk, const struct concat_piece *piece)
+{
+    return sources_visit(walk, piece->part, piece->first, piece->rows * piece->width);
 }
 
 static bool visit_whole(const struct source_walk *walk, const struct array *array)
@@ -74,7 +64,7 @@ bool sources_visit(const struct source_walk *walk, const struct array *array, ui
     case ARRAY_VIEW:
         return visit_view(walk, array, first, count);
     case ARRAY_CONCAT:
-        return visit_concat(walk, array, first, count);
+        return concat_visit(array, first, count, visit_piece, (void *)walk);
     case ARRAY_CAST:
     case ARRAY_PLUS_ONE:
     case ARRAY_FLIP:

@@ -10,6 +10,5 @@ struct source_walk {
     struct error *error;
 };
 
-/* Misses no source, but rounds a run that ends inside a row up to whole rows. Reads only what locates a
- * deferred array. */
+/* A fold's factors count whole. Reads only what locates a deferred array. */
 bool sources_visit(const struct source_walk *walk, const struct array *array, uint64_t first, uint64_t count);

@@ -148,7 +148,8 @@ char *ckptfs_verify(const char *source, const struct ckptfs_options *options, st
 
     struct error refusal = { 0 };
     CLEANUP(model_close) struct model model = { 0 };
-    if (!model_open(&model, source, &own, &refusal) && refusal.kind == ERROR_USAGE)
+    if (!model_open(&model, source, &own, &refusal) &&
+        (refusal.kind == ERROR_USAGE || (own.device == CKPTFS_DEVICE_CUDA && !model.engine.gpu)))
         return handle_publish_json(NULL, &refusal, error);
     return verify_model(&model, source, &refusal, error);
 }

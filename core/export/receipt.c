@@ -10,8 +10,6 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_JOINED_RUNS = 1 << 14 };
-
 /* A receipt is a count of these, each followed by its runs, in the byte order that every task shares. */
 struct record {
     uint64_t file;                     /* among the job's */
@@ -172,7 +170,7 @@ static bool join_member(struct joiner *joiner, FILE *stream)
             return false;
         if (run.start < run.end && run.end <= member->size)
             crc_runs_add(&member->runs, (struct crc_run){ run.start, run.end, (uint32_t)run.crc },
-                         MOST_JOINED_RUNS);
+                         MEMBER_MOST_RUNS);
     }
     return true;
 }

@@ -59,10 +59,14 @@ bool share_plan(struct share *share, unsigned rank, unsigned tasks, struct arena
     return true;
 }
 
+struct pass;
+typedef bool chunk_sink(struct pass *pass, uint64_t offset, const void *bytes, size_t size,
+                        struct error *error);
+
 /* A pass over the share's bytes, one file at a time. */
 struct pass {
     const struct share *share;
-    engine_sink *sink; /* whose context is the pass */
+    chunk_sink *sink;
     const struct blob_watcher *watcher;
     struct progress progress;
     const struct share_entry *entry;
@@ -70,8 +74,7 @@ struct pass {
     _Atomic bool differs;
 };
 
-static struct pass pass_start(const struct share *share, engine_sink *sink,
-                              const struct blob_watcher *watcher)
+static struct pass pass_start(const struct share *share, chunk_sink *sink, const struct blob_watcher *watcher)
 {
     const struct engine *engine = share->job->engine;
     return (struct pass){ .share = share,
@@ -110,9 +113,9 @@ static bool write_failed(const struct pass *pass, struct error *error)
     return staging_failed(pass->share->target, pass->entry->path, error);
 }
 
-static bool write_chunk(void *context, uint64_t offset, const void *bytes, size_t size, struct error *error)
+static bool write_chunk(struct pass *pass, uint64_t offset, const void *bytes, size_t size,
+                        struct error *error)
 {
-    const struct pass *pass = context;
     for (size_t done = 0; done < size;) {
         ssize_t written =
             pwrite(pass->descriptor, (const char *)bytes + done, size - done, (off_t)(offset + done));
@@ -156,9 +159,9 @@ bool share_write(const struct share *share, int folder, struct checksums *checks
     return staging_flush(folder, ".") || staging_failed(share->target, NULL, error);
 }
 
-static bool compare_chunk(void *context, uint64_t offset, const void *bytes, size_t size, struct error *error)
+static bool compare_chunk(struct pass *pass, uint64_t offset, const void *bytes, size_t size,
+                          struct error *error)
 {
-    struct pass *pass = context;
     char found[64 << 10];
     for (size_t done = 0, step; done < size && !pass->differs; done += step) {
         step = min_u64(sizeof found, size - done);

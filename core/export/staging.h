@@ -13,7 +13,7 @@ struct staging {
     mode_t mode;
     bool replaces_folder; /* an empty one */
     int parent;           /* open on `above`, or -1 */
-    const char *name;     /* of our own hidden folder, or NULL once that has another */
+    const char *name;     /* of our own hidden folder, or NULL if there is none to remove */
     int folder;           /* open on it and locked, or -1 */
     uid_t owner;          /* whom this filesystem shows as the owner of what we make */
 };

@@ -3,6 +3,7 @@
 #include "gpu/lane.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -43,13 +44,24 @@ static bool report(unsigned index, const char *failure, struct error *error)
                              "the host's memory without one, use --device cpu.");
 }
 
+/* The driver starts threads, which inherit the mask. A signal must reach a thread that acts on it. */
+static const char *open_without_signals(unsigned index, struct gpu_facts *facts)
+{
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &previous);
+    const char *failure = gpu_runtime.open(index, facts);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return failure;
+}
+
 static struct gpu *new_gpu(const struct gpu_settings *settings, struct error *error)
 {
     uint64_t budget = settings->memory_bytes ? settings->memory_bytes : DEFAULT_MEMORY_BYTES;
     if (budget < LANE_LEAST_BYTES)
         return error_null(error, ERROR_USAGE, "--gpu-memory must be %dKiB or more", LANE_LEAST_BYTES >> 10);
     struct gpu_facts facts;
-    const char *failure = gpu_runtime.open(settings->index, &facts);
+    const char *failure = open_without_signals(settings->index, &facts);
     if (failure) {
         report(settings->index, failure, error);
         return NULL;
@@ -59,7 +71,7 @@ static struct gpu *new_gpu(const struct gpu_settings *settings, struct error *er
         return error_null(error, ERROR_SYSTEM, "out of memory");
     /* Whatever else runs on the GPU keeps most of the room that it has left. */
     budget = max_u64(min_u64(budget, facts.free_bytes / 4), LANE_LEAST_BYTES);
-    size_t lanes = min_u64(min_u64(settings->threads, MOST_LANES), budget / LANE_LEAST_BYTES);
+    size_t lanes = max_u64(min_u64(min_u64(settings->threads, MOST_LANES), budget / LANE_LEAST_BYTES), 1);
     *gpu = (struct gpu){ .settings = *settings,
                          .process = getpid(),
                          .lane_bytes = min_u64(budget / lanes, MOST_LANE_BYTES),

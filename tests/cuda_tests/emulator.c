@@ -118,6 +118,12 @@ static void free_block(void *bytes)
     free(bytes);
 }
 
+/* An address that the operation should not use leads to a fault. */
+static void translate(gpu_address *address)
+{
+    *address = *address ? (uintptr_t)follow(*address, 1) : TAG;
+}
+
 static void run_launch(const struct gpu_launch *launch, bool is_backwards)
 {
     size_t size = launch->op_count * sizeof(struct gpu_op);
@@ -125,9 +131,9 @@ static void run_launch(const struct gpu_launch *launch, bool is_backwards)
     CHECK(ops && launch->ops % _Alignof(struct gpu_op) == 0);
     memcpy(ops, follow(launch->ops, size), size);
     for (struct gpu_op *op = ops; op < ops + launch->op_count; op++) {
-        op->out = op->out ? (uintptr_t)follow(op->out, 1) : 0;
+        translate(&op->out);
         for (size_t i = 0; i < COUNT_OF(op->in); i++)
-            op->in[i] = op->in[i] ? (uintptr_t)follow(op->in[i], 1) : 0;
+            translate(&op->in[i]);
     }
     bool is_doubted = false;
     for (uint32_t i = 0; i < launch->blocks; i++)
@@ -145,6 +151,7 @@ static void advance(struct gpu_stream *stream, uint64_t until, bool is_lost)
     CHECK(stream->device == current_device);
     for (; stream->done < until; stream->done++) {
         struct work *work = stream->first;
+        CHECK(work);
         if (!is_lost && work->launch.blocks)
             run_launch(&work->launch, stream->done % 2);
         else if (!is_lost)
@@ -230,7 +237,7 @@ static const char *new_stream(struct gpu_stream **stream)
 {
     const char *failure = begin_call();
     if (!failure) {
-        *stream = new_block(PINNED, sizeof **stream);
+        CHECK(*stream = new_block(PINNED, sizeof **stream));
         **stream = (struct gpu_stream){ .device = current_device, .end = &(*stream)->first };
     }
     return failure;
@@ -239,8 +246,10 @@ static const char *new_stream(struct gpu_stream **stream)
 static const char *new_event(struct gpu_event **event)
 {
     const char *failure = begin_call();
-    if (!failure)
-        *(*event = new_block(PINNED, sizeof **event)) = (struct gpu_event){ 0 };
+    if (!failure) {
+        CHECK(*event = new_block(PINNED, sizeof **event));
+        **event = (struct gpu_event){ 0 };
+    }
     return failure;
 }
 

@@ -1,6 +1,9 @@
 # The engine and the back end, which need no library, and the test that runs on any runtime. Sets `core`.
 get_filename_component(core ${CMAKE_CURRENT_LIST_DIR}/../../core ABSOLUTE)
 include_directories(${core} ${core}/../include)
+# Functions that nothing here calls may refer to stages that are left out.
+add_compile_options(-ffunction-sections -fvisibility=hidden)
+add_link_options(LINKER:--gc-sections)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS ${core}/engine/*.c ${core}/gpu/*.c)
 list(REMOVE_ITEM engine_sources ${core}/gpu/no_cuda.c)

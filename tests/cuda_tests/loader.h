@@ -11,5 +11,6 @@ struct load_target {
 
 /* Opens `source`, fills the targets in bf16, and closes it. `device` is an enum ckptfs_device, and `place` is
  * -1 or a GPU's index. Returns why it failed, or NULL. */
-const char *load_all(const char *source, const char *base, int device, int place,
-                     const struct load_target *targets, size_t count);
+__attribute__((visibility("default"))) const char *load_all(const char *source, const char *base, int device,
+                                                            int place, const struct load_target *targets,
+                                                            size_t count);

@@ -157,6 +157,8 @@ bool file_read(const struct file *file, uint64_t offset, size_t size, void *out,
             return error_errno(error, "%s", file->path);
         done += got > 0 ? (size_t)got : 0;
     }
+    if (size < file->size && !file->history.is_read_in_parts)
+        ((struct file *)file)->history.is_read_in_parts = true;
     /* A write moves the mtime before it moves any byte, so checking afterwards leaves no window. */
     return file_history_check(file, descriptor, error) &&
            (done == size ||

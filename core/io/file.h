@@ -10,10 +10,11 @@
 /* O_NONBLOCK keeps a FIFO in a checkpoint from hanging the open. */
 enum { FILE_OPEN_FLAGS = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY };
 
-/* What has happened to a file since it was opened. Written under its set's lock. */
+/* What has happened to a file since it was opened. What is not atomic is under its set's lock. */
 struct file_history {
     _Atomic bool has_changed;      /* never undone */
     _Atomic uint64_t vetted_ctime; /* the last at which its bytes were known to be the same */
+    _Atomic bool is_read_in_parts; /* which could then be of two versions */
     uint64_t labels;               /* a hash of its mode, owner, link count and presence at that time */
     int watch;                     /* inotify's, or 0 */
 };
@@ -66,6 +67,9 @@ bool file_read(const struct file *file, uint64_t offset, size_t size, void *out,
 /* The same, into the arena, with a NUL after the end. */
 void *file_load(const struct file *file, uint64_t offset, uint64_t size, struct arena *arena,
                 struct error *error);
+/* file_history.c. On network storage a read is checked against attributes that the kernel has cached. This
+ * asks the server about each file that was read in parts, so call it before keeping the result. */
+bool files_confirm_unchanged(const struct file *const *files, size_t count, struct error *error);
 /* Asks the kernel to start fetching a range. */
 void file_prefetch(const struct file *file, uint64_t offset, uint64_t size);
 

@@ -1,5 +1,7 @@
 #include "io/file_history.h"
 
+#include "base/parallel.h"
+#include "base/shape.h"
 #include "io/pace.h"
 
 #include <linux/magic.h>
@@ -133,4 +135,25 @@ bool file_history_check(const struct file *shared, int descriptor, struct error 
         return true;
     error_set(error, ERROR_INCOMPLETE, "%s: changed after it was opened", file->path);
     return error_hint(error, "Wait until nothing is writing to it, then mount or export again.");
+}
+
+/* One that has gone since its last read is no worse for that. */
+static bool confirm(void *files, size_t index, struct error *error)
+{
+    const struct file *file = ((const struct file **)files)[index];
+    struct statx fresh;
+    if (!file->history.is_read_in_parts)
+        return true;
+    CLEANUP(descriptor_close) int reopened = file->descriptor < 0 ? open(file->path, FILE_OPEN_FLAGS) : -1;
+    int descriptor = file->descriptor < 0 ? reopened : file->descriptor;
+    return descriptor < 0 ||
+           statx(descriptor, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &fresh) != 0 ||
+           file_history_check(file, descriptor, error);
+}
+
+bool files_confirm_unchanged(const struct file *const *files, size_t count, struct error *error)
+{
+    enum { FILES_PER_THREAD = 16 };
+    return parallel_run(count, (unsigned)min_u64(1 + count / FILES_PER_THREAD, IO_THREADS), confirm,
+                        (void *)files, error);
 }

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -162,6 +163,19 @@ def test_a_source_past_the_descriptor_budget(serve, tmp_path, name):
     (WRITES | REMOVALS | RELABELLINGS)[name](paths[-1])
     assert outcome(by_read(served), answer) == ("original" if name in RELABELLINGS else "error")
     assert (paths[-1].name in (tmp_path / "log").read_text()) == (name not in RELABELLINGS)
+
+
+@pytest.mark.parametrize("name", ["chmod", "linked", "renamed", "as by cp -p"])
+def test_an_open_file_of_a_run(serve, tmp_path, name):
+    (tmp_path / "run").mkdir()
+    paths, answer = write_shards(tmp_path / "run/checkpoint-1", 3)
+    paths[0].with_name("trainer_state.json").write_text("{}")
+    folder = serve(tmp_path / "run").parent
+    with open(folder / "latest/model.safetensors", "rb") as file:
+        (WRITES | REMOVALS | RELABELLINGS)[name](paths[1])
+        os.listdir(folder)
+        got = by_read(SimpleNamespace(read_bytes=file.read))
+    assert outcome(got, answer) == ("error" if name in WRITES else "original")
 
 
 def test_an_error_is_not_undone_by_restoring_the_mtime(serve, tmp_path):

@@ -13,6 +13,14 @@ from support import BINARY, CASES, SAMPLE, assert_weights, base_option, contents
 
 CANARY = "c4n4ry"
 AUTO_MAP = {"AutoConfig": "settings.Config"}
+MORE_FAMILIES = [
+    SAMPLE.name,
+    "dcp-w2-zstd",
+    "hf-safetensors-shards",
+    "fsdp2-sharded-w3-lora",
+    "megatron-dist-tp2-pp2-llama",
+    "meta-consolidated-w2",
+]
 # What a private file may look like to each parser: pickle's GLOBAL and STRING take a line of text.
 PRIVATE_TEXTS = [
     f"c{CANARY}\n{CANARY}\n" * 2000,
@@ -74,14 +82,9 @@ def test_the_canary_would_be_seen(sample, shown):
 @pytest.mark.parametrize(
     "name",
     [
-        SAMPLE.name,
         "zero3-w2-bf16-nvme-offload",
         "dcp-w2-safetensors",
-        "dcp-w2-zstd",
-        "hf-safetensors-shards",
-        "fsdp2-sharded-w3-lora",
-        "megatron-dist-tp2-pp2-llama",
-        "meta-consolidated-w2",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_FAMILIES),
     ],
 )
 def test_any_file_may_be_a_link_to_a_private_one(shown, private, tmp_path, name):
@@ -196,7 +199,8 @@ def test_an_index_cannot_leave_the_folder(ckptfs, tmp_path, case, index, pattern
 
 
 @pytest.mark.parametrize("name", ["merges.txt", "rng_state.pth", "config.json", "latest"])
-def test_a_link_swapped_after_the_check_shows_nothing(sample, private, name):
+@pytest.mark.parametrize("tries", [10, pytest.param(300, marks=pytest.mark.slow)])
+def test_a_link_swapped_after_the_check_shows_nothing(sample, private, name, tries):
     if not (sample / name).exists():
         (sample / name).write_text("honest")
     (sample / name).rename(sample / "honest")
@@ -213,7 +217,7 @@ def test_a_link_swapped_after_the_check_shows_nothing(sample, private, name):
     swapper = threading.Thread(target=keep_swapping)
     swapper.start()
     try:
-        results = [run("cat", sample, path) for _ in range(40)]
+        results = [run("cat", sample, path) for _ in range(tries)]
     finally:
         is_over.set()
         swapper.join()

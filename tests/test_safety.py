@@ -1,6 +1,5 @@
-"""A checkpoint is never run, changed or made more readable, and a change to it is never served."""
+"""A checkpoint is never run, changed or made more readable."""
 
-import errno
 import os
 import pickle
 import resource
@@ -72,12 +71,6 @@ def test_export_obeys_the_umask(ckptfs, public_source, tmp_path):
     assert modes(tmp_path / "model") == {0o600, 0o700}
 
 
-def test_a_link_to_an_unrelated_file_is_not_passed_through(export, sample, tmp_path):
-    (tmp_path / "diary").write_text("private")
-    (sample / "merges.txt").symlink_to(tmp_path / "diary")
-    assert not (export(sample) / "merges.txt").exists()
-
-
 def test_mount_is_read_only_and_has_true_attributes(mount, sample):
     for path in sample.rglob("*"):
         os.utime(path, (1e9, 1e9))
@@ -89,22 +82,6 @@ def test_mount_is_read_only_and_has_true_attributes(mount, sample):
         with pytest.raises(OSError, match="Read-only"):
             change()
     assert contents(sample) == contents(SAMPLE / "checkpoint")
-
-
-CHANGES = {
-    "overwritten": lambda path: path.write_bytes(bytes(path.stat().st_size)),
-    "truncated": lambda path: os.truncate(path, 100),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_source_that_changes_gives_eio(mount, sample, change):
-    os.utime(sample / RANK_1, (1e9, 1e9))  # the clock may not tick between the copy and the change
-    folder = mount(sample)
-    change(sample / RANK_1)
-    with pytest.raises(OSError) as failure:
-        (folder / "model.safetensors").read_bytes()
-    assert failure.value.errno == errno.EIO
 
 
 @pytest.mark.parametrize(

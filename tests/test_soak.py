@@ -15,7 +15,7 @@ import pytest
 import safetensors.numpy
 from support import BINARY, wait_until
 
-READERS = 64
+READERS, LEAST_ROUNDS = 64, 10
 TENSORS, ELEMENTS = 16, 500_003
 
 
@@ -55,22 +55,23 @@ def usage(daemon):
     return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) / 1024, len(os.listdir(f"/proc/{daemon}/fd"))
 
 
-@pytest.mark.parametrize(
-    ("rounds", "pause"),
-    [pytest.param(12, 0, id="short"), pytest.param(600, 1, id="10 minutes", marks=pytest.mark.slow)],
-)
-def test_64_readers_leave_memory_flat(run, mount_point, rounds, pause):
+@pytest.mark.parametrize("seconds", [0, pytest.param(600, marks=pytest.mark.slow)])
+def test_64_readers_leave_memory_flat(run, mount_point, seconds):
+    """All read at once, in rounds. The long run rests between them, to leave the machine to others."""
     source, answers = run
-    folder, samples = mount_point(), []
+    folder, samples, is_over = mount_point(), [], threading.Event()
+    deadline = time.monotonic() + seconds
 
     def end_round():
         samples.append(usage(daemon.pid))
-        time.sleep(pause)
+        if len(samples) >= LEAST_ROUNDS and time.monotonic() > deadline:
+            is_over.set()
+        time.sleep(0.5 if seconds else 0)
 
     def keep_reading(seed):
         generator = random.Random(seed)
         try:
-            for _ in range(rounds):
+            while not is_over.is_set():
                 name = generator.choice(sorted(answers))
                 read_once(generator, folder / name / "model.safetensors", answers[name])
                 together.wait()
@@ -90,10 +91,11 @@ def test_64_readers_leave_memory_flat(run, mount_point, rounds, pause):
             daemon.terminate()
     assert daemon.returncode == 0
     mebibytes, descriptors = zip(*samples, strict=True)
-    print(f"MiB at each tenth: {[round(size, 1) for size in mebibytes[rounds // 10 - 1 :: rounds // 10]]}")
+    rounds = len(samples)
+    print(rounds, "rounds; MiB at each tenth:", *(f"{size:.1f}" for size in mebibytes[:: rounds // 10]))
     assert max(descriptors) <= descriptors[0] + 8
     if b"__tsan_init" in BINARY.read_bytes():
         return  # whose own memory grows
     assert max(mebibytes) < 100
-    if pause:  # the buffers for reading ahead take a while to fill
+    if seconds:  # the buffers for reading ahead take a while to fill
         assert max(mebibytes[rounds // 2 :]) < max(mebibytes[: rounds // 2]) + 2

@@ -3,6 +3,7 @@
 #include "base/text.h"
 
 #include <limits.h>
+#include <mntent.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -43,6 +44,23 @@ bool path_is_within(const char *path, const char *folder)
 {
     const char *rest = text_after(path, folder);
     return rest && (!*rest || *rest == '/' || text_equals(folder, "/"));
+}
+
+bool path_is_on(const char *path, const char *type)
+{
+    FILE *table = setmntent("/proc/self/mounts", "re");
+    char line[3 * PATH_MAX];
+    size_t longest = 0;
+    bool is_on = false;
+    if (!table)
+        return false;
+    for (struct mntent entry; getmntent_r(table, &entry, line, sizeof line);)
+        if (path_is_within(path, entry.mnt_dir) && strlen(entry.mnt_dir) >= longest) {
+            longest = strlen(entry.mnt_dir);
+            is_on = text_equals(entry.mnt_type, type);
+        }
+    endmntent(table);
+    return is_on;
 }
 
 mode_t path_granted(const struct stat *status, mode_t bit)

@@ -17,6 +17,9 @@ bool path_is_folder(const char *path);
 /* Whether `path` is `folder` or lies below it. Both are resolved. */
 bool path_is_within(const char *path, const char *folder);
 
+/* Whether a resolved path, which need not exist, lies on a filesystem of a type such as "fuse.rclone". */
+bool path_is_on(const char *path, const char *type);
+
 /* safe_to_serve.c, which has the rules. Whether a file may be shown, given the links on the way to it. Every
  * link in `path` counts as a stranger's, so resolve the part that the user named. */
 bool path_is_safe_to_serve(const char *path);

@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import ckptfs
 import finetune
 import peft
 import pytest
+import resume_runs
 import torch
 import torch.distributed as dist
 import transformers
@@ -87,7 +89,6 @@ def under_torch(wrap, most_share, folder, experts=0, tolerance=1e-5):
     source = publish(saved, folder)
     model(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss.backward()
     logits(model)  # FSDP now holds gathered copies
-    ckptfs.load_into(build(2, experts), source)  # imports what it needs, before any bytes are counted
     load_counting(model, source, most_share)
     torch.testing.assert_close(logits(model).float(), logits(saved), rtol=0, atol=tolerance)
     model(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss.backward()
@@ -179,7 +180,6 @@ def under_deepspeed(stage, most_share, folder, experts=0, gives_engine=False, co
     deepspeed = importlib.import_module("deepspeed")
     saved, model = build(0, experts), build(1, experts)
     source = publish(saved, folder)
-    ckptfs.load_into(build(2, experts), source)
     model.model.layers[0].input_layernorm.requires_grad_(False)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     buckets = {"reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
@@ -267,6 +267,7 @@ SCENARIOS = {
     "zero3-hub-experts": (2, partial(under_deepspeed, 3, 0.52, experts=2, gives_engine=True)),
     "zero3-hpz": (4, partial(under_deepspeed, 3, 1 / 4, zero_hpz_partition_size=2)),
     "trainer-zero3": (2, partial(trainer_loads_its_best, finetune.STRATEGIES["zero3"])),
+    "trainer-fsdp1": (2, partial(trainer_loads_its_best, resume_runs.TRAINERS["fsdp1-sharded"])),
     "trainer-fsdp2": (2, partial(trainer_loads_its_best, finetune.STRATEGIES["fsdp"])),
     "trainer-fsdp2-lora": (2, partial(trainer_loads_its_best, finetune.STRATEGIES["fsdp"], adapter=True)),
 }
@@ -286,6 +287,10 @@ def main():
     finetune.import_deepspeed()
     for name in "Trainer", "Qwen2ForCausalLM", "MixtralForCausalLM", "LlamaForCausalLM":  # imported on first use
         getattr(transformers, name)
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:  # what this imports would otherwise count as bytes read
+        build(0, experts=2).save_pretrained(folder)
+        ckptfs.load_into(build(1, experts=2), folder)
     for line in sys.stdin:
         name, folder = json.loads(line)
         ranks, work = SCENARIOS[name]

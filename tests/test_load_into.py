@@ -109,6 +109,18 @@ def test_another_model_is_refused_before_anything_changes(changes, message):
     assert_same(model.state_dict(), before)
 
 
+def test_tensors_that_transformers_transposes_under_the_same_name(tmp_path):
+    text = {"hidden_size": 8, "moe_intermediate_size": 3, "num_experts": 2, "num_hidden_layers": 1, "vocab_size": 9}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=text | {"num_attention_heads": 1, "num_key_value_heads": 1},
+        vision_config={"depth": 0, "hidden_size": 16, "out_hidden_size": 8, "deepstack_visual_indexes": []},
+    )
+    wanted, model = transformers.Qwen3VLMoeModel(config).state_dict(), transformers.Qwen3VLMoeModel(config)
+    torch.save({name: value.mT if ".experts." in name else value for name, value in wanted.items()}, tmp_path / "a.pt")
+    ckptfs.load_into(model, tmp_path / "a.pt")
+    assert_same(model.state_dict(), wanted)
+
+
 def test_lost_expert_is_refused(tmp_path):
     case = CASES / "zero3-w2-bf16-mixtral"
     tensors = load_file(case / "hub/model.safetensors")
@@ -168,6 +180,15 @@ def test_peft_model_takes_an_adapter_folder(tmp_path, settings, view):
     assert_same(model.state_dict(), saved.state_dict())
 
 
+@pytest.mark.parametrize("view", [None, "adapter"])
+def test_model_with_an_injected_adapter_takes_an_adapter_folder(tmp_path, view):
+    saved, model = adapted(SAMPLE / "hub"), transformers.AutoModelForCausalLM.from_pretrained(SAMPLE / "hub").float()
+    saved.save_pretrained(tmp_path)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=3, target_modules=["q_proj"]), model)
+    assert ckptfs.load_into(model, tmp_path, view=view) == ([], [])
+    assert_same(model.state_dict(), saved.get_base_model().state_dict())
+
+
 def test_peft_model_takes_its_base_and_names_the_adapter_as_missing():
     model = adapted(SAMPLE / "hub")
     missing, unexpected = ckptfs.load_into(model, SAMPLE / "checkpoint", strict=False)
@@ -179,6 +200,10 @@ def test_peft_model_never_takes_a_folded_adapter(tmp_path):
     adapted(SAMPLE / "hub").save_pretrained(tmp_path)
     with pytest.raises(ckptfs.Error, match="count twice"):
         ckptfs.load_into(adapted(SAMPLE / "hub"), tmp_path, names="hub", strict=False)
+    model = adapted(SAMPLE / "hub")
+    model.merge_adapter()
+    with pytest.raises(ckptfs.Error, match="unmerge_adapter"):
+        ckptfs.load_into(model, tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -189,12 +214,15 @@ def ranks():
         yield server
 
 
-SCENARIOS = """ddp fsdp1-flat fsdp1-original-parameters fsdp1-mixed-precision fsdp1-no-shard fsdp1-refusals fsdp2-uneven
-    fsdp2-hub-experts fsdp2-from-zero3 hsdp fsdp2-tensor-parallel placements zero0 zero1-fp32-sums zero2-round-robin
-    zero3 zero3-hub-experts zero3-hpz trainer-zero3 trainer-fsdp2 trainer-fsdp2-lora"""
+SCENARIOS = """fsdp1-flat fsdp1-original-parameters fsdp1-refusals fsdp2-uneven fsdp2-hub-experts fsdp2-from-zero3
+    fsdp2-tensor-parallel placements zero2-round-robin zero3 trainer-zero3 trainer-fsdp2-lora"""
+MORE_SCENARIOS = """ddp fsdp1-mixed-precision fsdp1-no-shard hsdp zero0 zero1-fp32-sums zero3-hub-experts
+    zero3-hpz trainer-fsdp1 trainer-fsdp2"""
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS.split())
+@pytest.mark.parametrize(
+    "scenario", [*SCENARIOS.split(), *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_SCENARIOS.split())]
+)
 def test_sharded_model(ranks, scenario, tmp_path):
     print(json.dumps([scenario, str(tmp_path)]), file=ranks.stdin, flush=True)
     assert json.loads(ranks.stdout.readline()), (tmp_path / "log").read_text()

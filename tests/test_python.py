@@ -408,6 +408,15 @@ def test_from_pretrained_passes_arguments_on(sample):
     assert bits(model.model.embed_tokens.weight) == bits(load_file(SAMPLE / "hub/model.safetensors")[EMBEDDING])
 
 
+def test_from_pretrained_offloads_to_disk(tmp_path):
+    case, places = CASES / "zero3-w2-bf16-mixtral", {"model": "disk", "lm_head": "cpu"}
+    model = package.from_pretrained(case / "checkpoint", device_map=places, offload_folder=tmp_path)
+    tokens, theirs = torch.arange(5)[None], transformers.AutoModelForCausalLM.from_pretrained(case / "hub")
+    for each in model, theirs:
+        each.set_experts_implementation("eager")
+    assert model.model.norm.weight.is_meta and torch.equal(model(tokens).logits, theirs(tokens).logits)
+
+
 def test_from_pretrained_invents_no_weights(tmp_path):
     source = copy_folder(SAMPLE / "hub", tmp_path / "hub")
     tensors = load_file(source / "model.safetensors")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .commands import run
 from .report import Line, speed_line
-from .rows import LOAD_SLOWDOWN, LOAD_SPEEDUP
+from .rows import LOAD_SHARE, LOAD_SPEEDUP
 from .subject import MODEL_FILE, Subject
 
 LABELS = {
@@ -42,4 +42,4 @@ def measure_loads(subject: Subject, peer_repeats: int) -> Iterator[Line]:
         if theirs:
             yield speed_line(measure, ours, f"{LABELS[row.loader]}, no imports, fp32", theirs, LOAD_SPEEDUP)
         fastest = min(times, key=lambda loader: min(times[loader]))
-        yield speed_line(measure, ours, LABELS[fastest], times[fastest], 1 / LOAD_SLOWDOWN)
+        yield speed_line(measure, ours, LABELS[fastest], times[fastest], LOAD_SHARE)

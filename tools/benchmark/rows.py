@@ -9,7 +9,7 @@ LAYOUT_SHARE = 0.7  # of the speed of contiguous tensors
 CHECK_SHARE = 0.7  # of the speed of reading the input
 AVERAGE_SPEEDUP = 10
 LOAD_SPEEDUP = 3  # of load_state_dict over the framework's own loader
-LOAD_SLOWDOWN = 1.5  # its time over that of reading a merged file
+LOAD_SHARE = 0.67  # of the speed of reading a merged file: at most 1.5 times as long
 LONG_RUN, SINGLE_MOUNTS = 1000, 10  # a run of so many checkpoints may take as long as so many mounts
 
 

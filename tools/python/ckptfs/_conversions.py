@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ._adapter import PEFT_PREFIX
 from ._live_model import instances
 
 
@@ -34,7 +35,7 @@ class Conversion:
 def pretrained_within(model: torch.nn.Module, prefixes: dict[torch.nn.Module, list[str]]) -> Any:
     """The transformers model, if only training's and PEFT's wrappers are around it."""
     found = instances(model, "transformers.modeling_utils", "PreTrainedModel")
-    return found[0] if found and prefixes[found[0]][0] in ("", "base_model.model.") else None
+    return found[0] if found and prefixes[found[0]][0] in ("", PEFT_PREFIX) else None
 
 
 def _unwrapped_twin(pretrained: Any) -> Any:

@@ -76,11 +76,13 @@ def _master_pairs(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]
             yield working, masters
 
 
+def _storage_of(tensor: torch.Tensor) -> tuple[torch.device, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
 def _link_by_address(share: Share, working: torch.Tensor, master: torch.Tensor) -> None:
     """DeepSpeed's own map from parameters to masters is wrong under round_robin_gradients."""
     local = share.local
-    if local.device != working.device or local.untyped_storage().data_ptr() != working.untyped_storage().data_ptr():
-        return
     offset = local.storage_offset() - working.storage_offset()
     start, end = max(offset, 0), min(offset + local.numel(), working.numel())
 
@@ -100,6 +102,9 @@ def link_masters(optimizers: list[Any], targets: list[Target]) -> None:
                 if hasattr(parameter, "ds_id") and optimizer.get_param_id(parameter) in optimizer.grad_position:
                     share.set_master = functools.partial(_set_stage3_master, optimizer, parameter)
         else:
+            by_storage: dict[tuple[torch.device, int], list[Share]] = {}
+            for _, share in shares:
+                by_storage.setdefault(_storage_of(share.local), []).append(share)
             for working, master in _master_pairs(optimizer):
-                for _, share in shares:
+                for share in by_storage.get(_storage_of(working), ()):
                     _link_by_address(share, working, master)

@@ -51,7 +51,9 @@ def module_prefixes(model: nn.Module) -> dict[nn.Module, list[str]]:
         (module, "".join(f"{part}." for part in path.split(".") if part and part not in _WRAPPERS))
         for path, module in model.named_modules(remove_duplicate=False)
     ]
-    while {path.startswith("module.") for module, path in paths if path or any(_own_tensors(module))} == {True}:
+    holders = {module for module, _ in paths if any(_own_tensors(module))}
+    holders.update(info.module for handle in _fsdp1_handles(model) for info in handle.flat_param._param_infos)
+    while {path.startswith("module.") for module, path in paths if module in holders} == {True}:
         paths = [(module, path.removeprefix("module.")) for module, path in paths]
     prefixes: dict[nn.Module, list[str]] = {}
     for module, path in paths:

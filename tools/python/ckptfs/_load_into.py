@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
     from typing_extensions import Unpack
 
+    from ._adapter import Adapter
     from ._matching import Matcher, Plan
 
 
@@ -23,18 +24,18 @@ class LoadResult(NamedTuple):
     unexpected_keys: list[str]  # the checkpoint's tensors that were not used
 
 
-def _open(source: StrPath, options: dict[str, Any], peft: Any) -> Checkpoint:
+def _open(source: StrPath, options: dict[str, Any], adapter: Adapter | None) -> Checkpoint:
     """A PEFT model knows what its checkpoint may not record. Nothing is folded for it, so alpha changes no value."""
-    if peft is None:
+    if adapter is None:
         return Checkpoint(source, options)
-    settings = peft.active_peft_config
-    options = {"lora_alpha": getattr(settings, "lora_alpha", None) or None, **options}
+    base = getattr(adapter.settings, "base_model_name_or_path", None)
+    options = {"lora_alpha": getattr(adapter.settings, "lora_alpha", None) or None, **options}
     try:
         return Checkpoint(source, options)
     except Error as failure:
-        if "--base" not in failure.hint or "base" in options or not settings.base_model_name_or_path:
+        if "--base" not in failure.hint or "base" in options or not base:
             raise
-    return Checkpoint(source, {**options, "base": settings.base_model_name_or_path})
+    return Checkpoint(source, {**options, "base": base})
 
 
 def _best_plan(source: StrPath, options: dict[str, Any], matcher: Matcher, opened: ExitStack) -> Plan:
@@ -43,17 +44,17 @@ def _best_plan(source: StrPath, options: dict[str, Any], matcher: Matcher, opene
     failures: list[Error] = []
     for names in [options["names"]] if "names" in options else ["trained", "hub"]:
         try:
-            checkpoint = opened.enter_context(_open(source, {**options, "names": names}, matcher.peft))
+            checkpoint = opened.enter_context(_open(source, {**options, "names": names}, matcher.adapter))
         except (IncompleteError, UsageError):
             raise
         except Error as failure:
             failures.append(failure)
             continue
-        if matcher.peft is not None and (checkpoint.describe()["adapter"] or {}).get("is_folded"):
+        if matcher.adapter and (checkpoint.describe()["adapter"] or {}).get("is_folded"):
             failures.append(UsageError(f"{source}: its adapter would count twice if it were folded for a PEFT model"))
             continue
         plans.append(matcher.match(checkpoint))
-        if not plans[-1].missing:
+        if not plans[-1].misfits[0]:
             break
     best = min(plans, key=lambda plan: plan.misfits, default=None)
     if best is None or (failures and not best.direct):

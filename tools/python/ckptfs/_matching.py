@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from ._adapter import find_adapter
 from ._checkpoint import Checkpoint, TensorInfo
 from ._conversions import Conversion, plan_conversions, pretrained_within
 from ._errors import Error
-from ._live_model import Target, instances, module_prefixes, refusal
+from ._live_model import Target, module_prefixes, refusal
 from ._memory import Region, TorchMemory, torch_dtype
 
 # Buffers that older releases of transformers saved, and that it now passes over.
@@ -30,7 +31,9 @@ class Plan:
 
     @property
     def misfits(self) -> tuple[int, int]:
-        return len(self.missing), len(self.unexpected)
+        """How many of the model's tensors it cannot fill, and how many saved ones it leaves over."""
+        misshapen = sum(self.checkpoint.tensors[names[0]].shape != target.shape for target, names in self.direct)
+        return len(self.missing) + misshapen, len(self.unexpected)
 
 
 def _stand_in(tensor: TensorInfo) -> torch.Tensor:
@@ -48,24 +51,13 @@ class Matcher:
     def __init__(self, model: torch.nn.Module, targets: list[Target], is_for_adapter: bool) -> None:
         self.prefixes = module_prefixes(model)
         self.pretrained = pretrained_within(model, self.prefixes)
-        self.peft = next(iter(instances(model, "peft", "PeftModel")), None)
-        self.is_for_adapter = is_for_adapter
-        adapter = re.escape(str(self.peft.active_adapter)) if self.peft else "default"
-        self.adapter_part = re.compile(rf"(\.modules_to_save)?\.{adapter}(?=\.|$)")
-        self.targets = [(target, self._saved_names(target)) for target in targets]
-
-    def _saved_names(self, target: Target) -> list[str]:
-        """Its own, and under PEFT those in the adapter's file or in the base model's."""
-        if self.is_for_adapter:
-            names = [self.adapter_part.sub("", name) for name in target.names]
-            return [re.sub(r"(\.lora_magnitude_vector)\.weight$", r"\1", name) for name in names]
-        if not self.peft:
-            return target.names
-        plain = [re.sub(r"^base_model\.model\.|(?<=\.)(base_layer|original_module)\.", "", n) for n in target.names]
-        return [*target.names, *plain]
+        self.adapter = find_adapter(model, is_for_adapter)
+        self.targets = [
+            (target, self.adapter.saved_names(target.names) if self.adapter else target.names) for target in targets
+        ]
 
     def _is_needed(self, target: Target) -> bool:
-        return not self.is_for_adapter or any(map(self.adapter_part.search, target.names))
+        return self.adapter is None or self.adapter.needs(target.names)
 
     def _is_harmless(self, name: str) -> bool:
         """Whether the model can do without a saved tensor that it has no place for."""
@@ -98,7 +90,7 @@ class Matcher:
 
     def match(self, checkpoint: Checkpoint) -> Plan:
         plans = [self._pair(checkpoint, [(name, name) for name in checkpoint.tensors])]
-        if plans[0].missing and self.pretrained is not None and not self.is_for_adapter:
+        if plans[0].misfits[0] and self.pretrained is not None:
             live = [name for _, names in self.targets for name in names]
             plans.append(self._pair(checkpoint, plan_conversions(self.pretrained, checkpoint.tensors, live)))
         return min(plans, key=lambda plan: plan.misfits)

@@ -8,7 +8,7 @@ from ._checkpoint import Checkpoint
 from ._conversions import Conversion
 from ._live_model import Share, Target, refusal
 from ._matching import Plan
-from ._memory import Read, Region, TorchMemory, fill_tensors, new_tensor
+from ._memory import Read, Region, TorchMemory, fill_tensors
 
 
 def _store(target: Target, share: Share, values: torch.Tensor) -> None:
@@ -26,7 +26,7 @@ def _fill_direct(plan: Plan) -> None:
         tensor = plan.checkpoint.tensors[names[0]]
         for share in target.shares:
             if share.set_master:
-                values = new_tensor(share.region.shape, torch.float32, share.local.device)
+                values = torch.empty(share.region.shape, dtype=torch.float32, device=share.local.device)
                 fill_tensors(plan.checkpoint, [Read(tensor, share.region, values)])
                 _store(target, share, values)
             else:
@@ -49,7 +49,7 @@ def _fill_converted(checkpoint: Checkpoint, target: Target, conversion: Conversi
     has_master = any(share.set_master for share in target.shares)
     dtype = torch.float32 if has_master else target.tensor.dtype
     tensors = [checkpoint.tensors[each] for each in conversion.patterns]
-    saved = {tensor.name: new_tensor(tensor.shape, dtype, "cpu") for tensor in tensors}
+    saved = {tensor.name: torch.empty(tensor.shape, dtype=dtype, device="cpu") for tensor in tensors}
     needed = [checkpoint.tensors[each] for each in _needed_names(checkpoint, conversion, target, name)]
     fill_tensors(checkpoint, [Read(tensor, Region.whole(tensor.shape), saved[tensor.name]) for tensor in needed])
     whole = conversion.run(saved.values())[name]

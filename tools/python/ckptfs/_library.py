@@ -111,7 +111,6 @@ for _name, (_result, *_arguments) in _SIGNATURES.items():
 # Looked up in the whole process, where LD_PRELOAD may have replaced the allocator.
 libc = ctypes.CDLL(None)
 libc.free.restype, libc.free.argtypes = None, [c_void_p]
-libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
 
 VERSION: str = library.ckptfs_version().decode()
 

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import importlib
-import mmap
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._checkpoint import Checkpoint, TensorInfo
 from ._errors import UsageError
-from ._library import HOST, ckptfs_range, ckptfs_slice, libc
+from ._library import HOST, ckptfs_range, ckptfs_slice
 
 if TYPE_CHECKING:
     import torch
 
 # Python hears Ctrl-C between two calls of the library.
 _BATCH_BYTES = 2 << 30
-_HUGE_PAGE_BYTES = 2 << 20
 # The types that the library converts between.
 _CASTABLE = {"torch.float32": "F32", "torch.bfloat16": "BF16", "torch.float16": "F16"}
 
@@ -67,12 +65,6 @@ def _in_batches(requests: list[ckptfs_slice]) -> Iterator[list[ckptfs_slice]]:
             first, size = end, 0
 
 
-def _prefer_huge_pages(address: int, size: int) -> None:
-    """Faulting new memory in by small pages takes longer than filling it."""
-    if size >= _HUGE_PAGE_BYTES:
-        libc.madvise(address - address % mmap.PAGESIZE, size + address % mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
-
-
 def torch_dtype(tensor: TensorInfo) -> torch.dtype:
     import torch
 
@@ -80,15 +72,6 @@ def torch_dtype(tensor: TensorInfo) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise UsageError(f"{tensor.name}: is {tensor.torch_dtype}, which torch {torch.__version__} does not have")
     return dtype
-
-
-def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
-    import torch
-
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.device.type == "cpu":
-        _prefer_huge_pages(tensor.data_ptr(), tensor.numel() * tensor.element_size())
-    return tensor
 
 
 def _readable_dtype(tensor: TensorInfo, wanted: torch.dtype) -> tuple[torch.dtype, str]:
@@ -141,7 +124,7 @@ def fill_tensors(checkpoint: Checkpoint, reads: Iterable[Read]) -> None:
         if place is not None and is_plain and dtype == out.dtype:
             direct.setdefault(place, []).append(read)
         else:
-            staged = new_tensor(read.region.shape, dtype, "cpu" if place is None else out.device)
+            staged = torch.empty(read.region.shape, dtype=dtype, device="cpu" if place is None else out.device)
             _fill_directly(checkpoint, [read._replace(out=staged)], HOST if place is None else place)
             out.copy_(staged)
     for place, group in direct.items():
@@ -155,7 +138,12 @@ class TorchMemory:
         self.device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
 
     def read(self, checkpoint: Checkpoint, parts: Iterable[tuple[TensorInfo, Region]]) -> list[Any]:
-        reads = [Read(t, region, new_tensor(region.shape, torch_dtype(t), self.device)) for t, region in parts]
+        import torch
+
+        reads = [
+            Read(tensor, region, torch.empty(region.shape, dtype=torch_dtype(tensor), device=self.device))
+            for tensor, region in parts
+        ]
         fill_tensors(checkpoint, reads)
         return [read.out for read in reads]
 

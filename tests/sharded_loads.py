@@ -22,7 +22,7 @@ import torch.distributed as dist
 import transformers
 from python_support import assert_rounded, bytes_read
 from safetensors.torch import load_file
-from support import SAMPLE
+from support import CASES, SAMPLE
 from torch import nn
 from torch.distributed import fsdp, tensor
 from torch.distributed.device_mesh import init_device_mesh
@@ -208,6 +208,12 @@ def under_deepspeed(stage, most_share, folder, experts=0, gives_engine=False, co
     assert_rounded(gather_zero(model), wanted)
 
 
+def dealt_out_experts_are_refused(folder):
+    layer = importlib.import_module("deepspeed.moe.layer").MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2)
+    with pytest.raises(ckptfs.Error, match="expert parallelism"):
+        ckptfs.load_into(layer, CASES / "ds-moe-w4-ep2-bf16/checkpoint", strict=False)
+
+
 def trainer_loads_its_best(settings, folder, adapter=False):
     """Training lowers the loss, and the highest counts as the best, so that the best is not the last."""
     model = build(0)
@@ -266,6 +272,7 @@ SCENARIOS = {
     "zero3": (3, partial(under_deepspeed, 3, 1 / 3, sub_group_size=10_000, stage3_param_persistence_threshold=100)),
     "zero3-hub-experts": (2, partial(under_deepspeed, 3, 0.52, experts=2, gives_engine=True)),
     "zero3-hpz": (4, partial(under_deepspeed, 3, 1 / 4, zero_hpz_partition_size=2)),
+    "deepspeed-experts": (1, dealt_out_experts_are_refused),
     "trainer-zero3": (2, partial(trainer_loads_its_best, finetune.STRATEGIES["zero3"])),
     "trainer-fsdp1": (2, partial(trainer_loads_its_best, resume_runs.TRAINERS["fsdp1-sharded"])),
     "trainer-fsdp2": (2, partial(trainer_loads_its_best, finetune.STRATEGIES["fsdp"])),

@@ -215,7 +215,7 @@ def ranks():
 
 
 SCENARIOS = """fsdp1-flat fsdp1-original-parameters fsdp1-refusals fsdp2-uneven fsdp2-hub-experts fsdp2-from-zero3
-    fsdp2-tensor-parallel placements zero2-round-robin zero3 trainer-zero3 trainer-fsdp2-lora"""
+    fsdp2-tensor-parallel placements zero2-round-robin zero3 deepspeed-experts trainer-zero3 trainer-fsdp2-lora"""
 MORE_SCENARIOS = """ddp fsdp1-mixed-precision fsdp1-no-shard hsdp zero0 zero1-fp32-sums zero3-hub-experts
     zero3-hpz trainer-fsdp1 trainer-fsdp2"""
 

@@ -21,7 +21,7 @@ from ckptfs import _checkpoint, _memory, _options
 from python_support import ENVIRONMENT, WITH_CLASS, assert_rounded, assert_same, base_of, bits, bytes_read
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import CASES, RANK_1, SAMPLE, assert_weights, contents, copy_folder, edit_json, facts, wait_until
+from support import CASES, RANK_1, ROOT, SAMPLE, assert_weights, contents, copy_folder, edit_json, facts, wait_until
 
 CHECKPOINT = SAMPLE / "checkpoint"
 EMBEDDING = "model.embed_tokens.weight"
@@ -230,6 +230,15 @@ def test_package_needs_only_the_standard_library():
 def test_module_runs_the_command(ckptfs):
     result = subprocess.run([sys.executable, "-m", "ckptfs", "--version"], env=ENVIRONMENT, capture_output=True)
     assert result.stdout == ckptfs("--version").stdout and package.__version__.encode() in result.stdout
+
+
+def test_manuals_example_runs(tmp_path, monkeypatch):
+    copy_folder(CHECKPOINT, tmp_path / "output/checkpoint-2")
+    monkeypatch.chdir(tmp_path)
+    example = re.search(r"```python\n(.*?)```", (ROOT / "man/ckptfs-python.7.md").read_text(), re.DOTALL)[1]
+    exec(example, names := {})
+    assert_weights(tmp_path / "merged")
+    assert bits(names["rows"]) == bits(load_file(SAMPLE / "hub/model.safetensors")[EMBEDDING][:8])
 
 
 def enter_mount(*arguments, **options):

@@ -151,7 +151,7 @@ def _dtensor_shares(name: str, tensor: Any) -> list[Share]:
     local = tensor.to_local().detach()
     indices = [_local_indices(tensor, dimension) for dimension in range(tensor.ndim)]
     shape = [len(each) for each in indices]
-    if shape != list(local.shape) and (math.prod(shape) or local.numel()):
+    if shape != list(local.shape) and (all(shape) or local.numel()):
         raise refusal(name, f"its placements give this rank {shape}, but it holds {list(local.shape)}")
     return [
         Share(Region(tuple(run for run, _ in box)), local[tuple(place for _, place in box)])

@@ -18,7 +18,7 @@ static void extend(struct crc_run *run, const struct crc_run *next)
 
 static void insert(struct crc_runs *runs, size_t index, struct crc_run run)
 {
-    if (runs->count == runs->capacity) {
+    if (!runs->items || runs->count == runs->capacity) {
         size_t capacity = 2 * runs->capacity + 1;
         struct crc_run *items = realloc(runs->items, capacity * sizeof *items);
         if (!items)

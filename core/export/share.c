@@ -156,7 +156,8 @@ bool share_write(const struct share *share, int folder, struct checksums *checks
     vector_each (entry, &share->entries)
         if (entry->node->kind == NODE_FOLDER && !staging_flush(folder, entry->path))
             return staging_failed(share->target, entry->path, error);
-    return staging_flush(folder, ".") || staging_failed(share->target, NULL, error);
+    return (staging_flush(folder, ".") || staging_failed(share->target, NULL, error)) &&
+           files_confirm_unchanged(share->job->files.items, share->job->files.count, error);
 }
 
 static bool compare_chunk(struct pass *pass, uint64_t offset, const void *bytes, size_t size,

@@ -62,6 +62,13 @@ bool staging_plan(struct staging *staging, const char *target, mode_t readable, 
     if (!(staging->target = resolve_planned(target, arena, error)) ||
         !(staging->above = path_parent(staging->target, arena, error)))
         return false;
+    /* It uploads after a flush has returned, and a rename leaves behind a file whose upload is under way. */
+    if (path_is_on(staging->target, "fuse.rclone")) {
+        error_set(error, ERROR_SYSTEM, "%s: is on an rclone mount, which can lose files of a finished export",
+                  target);
+        return error_hint(
+            error, "Export to a local disk, or mount the checkpoint with --plain, and `rclone copy` that.");
+    }
     staging->replaces_folder = lstat(staging->target, &status) == 0 && S_ISDIR(status.st_mode);
     /* Whoever made the target private wants it to stay so. */
     staging->mode =

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .commands import Command, run
 from .digests import CHUNK_BYTES
+from .inputs import files_in
 from .report import Line, speed_line
 from .rows import CHECK_SHARE
 from .subject import Subject
@@ -31,7 +32,7 @@ def time_reading(paths: list[Path]) -> float:
 
 
 def compare(subject: Subject, measure: str, command: Command, folders: Iterable[Path]) -> Line:
-    paths = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    paths = [path for folder in folders for path in files_in(folder)]
     turns = [(run(command).seconds, time_reading(paths)) for _ in range(subject.repeats)]
     against = "reading its input on every processor"
     return speed_line(measure, [ours for ours, _ in turns], against, [theirs for _, theirs in turns], CHECK_SHARE)

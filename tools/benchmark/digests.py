@@ -16,13 +16,13 @@ def digest_file(checkpoint: Path) -> Path:
     return checkpoint.with_name(f"{checkpoint.name}.sha256.json")
 
 
-def live_weights(checkpoint: Path) -> dict[str, Any]:
+def live_weights(digests: Path) -> dict[str, Any]:
     """Each weight's shape, and its SHA-256 under each of the safetensors dtypes."""
-    return dict(json.loads(digest_file(checkpoint).read_text()))
+    return dict(json.loads(digests.read_text()))
 
 
-def count_parameters(checkpoint: Path) -> int:
-    return sum(math.prod(weight["shape"]) for weight in live_weights(checkpoint).values())
+def count_parameters(digests: Path) -> int:
+    return sum(math.prod(weight["shape"]) for weight in live_weights(digests).values())
 
 
 def read_header(file: BinaryIO) -> dict[str, Any]:
@@ -35,9 +35,9 @@ def read_header(file: BinaryIO) -> dict[str, Any]:
     return header
 
 
-def check_bytes(path: Path, checkpoint: Path, dtype: str) -> None:
+def check_bytes(path: Path, digests: Path, dtype: str) -> None:
     """Raises Failure unless the file holds the live model's weights in `dtype`, and nothing else."""
-    expected, stored_as = live_weights(checkpoint), SAFETENSORS_DTYPES[dtype]
+    expected, stored_as = live_weights(digests), SAFETENSORS_DTYPES[dtype]
     with path.open("rb") as file:
         header = read_header(file)
         if strays := sorted(header.keys() ^ expected.keys()):

@@ -33,10 +33,14 @@ def install_package(inputs: Path, requirement: str) -> Path:
     return folder
 
 
+def files_in(source: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, source.rglob("*")))
+
+
 def bring_into_cache(source: Path) -> None:
     """Afresh, since the size of the kernel's cached pages, and so their speed, depends on who last read them."""
     buffer = bytearray(1 << 20)
-    for path in filter(Path.is_file, source.rglob("*")):
+    for path in files_in(source):
         with path.open("rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             while file.readinto(buffer):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from .commands import Failure
 from .digests import CHUNK_BYTES, read_header
-from .mounts import mounted
 from .report import Line, speed_line
 from .rows import LAYOUT_SHARE, Layout
 from .subject import MODEL_FILE, Subject
@@ -29,11 +28,11 @@ def time_tensors(path: Path, layout: Layout) -> tuple[float, int]:
 
 def measure_layouts(subject: Subject) -> Iterator[Line]:
     """Each sample is from a fresh mount. The row's first layout is the one to keep up with."""
-    folder, sizes = subject.empty_folder("mount"), set()
+    sizes = set()
     samples: dict[Layout, list[float]] = defaultdict(list)
     for _ in range(subject.repeats):
         for layout in subject.row.layouts:
-            with mounted(subject.command("mount", folder, subject.row.dtype), [subject.ckptfs, "unmount", folder]):
+            with subject.mounted() as folder:
                 seconds, size = time_tensors(folder / MODEL_FILE, layout)
             samples[layout].append(seconds)
             sizes.add(size)

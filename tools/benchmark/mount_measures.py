@@ -1,21 +1,40 @@
 """Time reads through fresh mounts, in turns with the idle server and with plain files."""
 
+import array
+import math
 import os
 import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from .commands import run
-from .digests import check_bytes
+from .digests import check_bytes, read_header
 from .mounts import daemon_peak_mib, match_read_ahead, mounted, read_ahead_kib
 from .peer_measures import PeerResult
 from .report import Line, memory_line, seconds, share_line, speed_line
-from .rows import FIRST_READ_SHARE, MOUNT_SHARE, SECOND_READ_SHARE
+from .rows import FIRST_READ_SHARE, HEADLINE_READ_SHARE, MEMORY_MIB, MOUNT_SHARE, SECOND_READ_SHARE
 from .subject import MODEL_FILE, Subject
 
-METHODS = ("read", "mmap")
+END_TO_END = ("read", "mmap")
+WAYS = {
+    "read": "first `read`",
+    "mmap": "first `mmap`",
+    "cp": "`cp`",
+    "slices": "8 readers of tensor-parallel slices",
+    "random": "random 4 KiB reads",
+}
+
+
+def write_slicing_plan(model_file: Path, plan: Path) -> None:
+    """For read-timer. As vLLM cuts them: the projections back to the model's width by column, the rest by row."""
+    numbers = array.array("Q")
+    with model_file.open("rb") as file:
+        for name, entry in sorted(read_header(file).items(), key=lambda item: item[1]["data_offsets"]):
+            begin, end = entry["data_offsets"]
+            rows = math.prod(entry["shape"][:-1]) if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+            numbers.extend((file.tell() + begin, rows, (end - begin) // rows))
+    plan.write_bytes(numbers)
 
 
 class MountTimer:
@@ -27,64 +46,70 @@ class MountTimer:
         self.peak_mib = 0.0
         self.read_ahead_kib: int | None = None
 
-    def time_read(self, what: str, method: str, folder: Path) -> None:
-        timer = self.subject.ckptfs.with_name("read-timer")
-        self.samples[what, method].append(run([timer, method, folder / MODEL_FILE]).printed_seconds())
+    def time_read(self, what: str, way: str, folder: Path) -> None:
+        self.samples[what, way].append(self.subject.time_read(way, folder))
 
-    def time_fresh_copy(self, method: str) -> None:
+    def time_plain_files(self, way: str) -> None:
         """A page's second read moves it to the kernel's active list, which its later reads need not do."""
+        for place, plain_folder in self.plain_folders.items():
+            self.time_read(place, way, plain_folder)
         fresh = self.subject.empty_folder("copy")
         shutil.copy(self.plain_folders["tmpfs"] / MODEL_FILE, fresh)
-        self.time_read("fresh, first", method, fresh)
-        self.time_read("fresh, second", method, fresh)
+        self.time_read("fresh, first", way, fresh)
+        self.time_read("fresh, second", way, fresh)
         self.subject.unused_path("copy")
 
-    def take_turn(self, method: str, check: bool) -> None:
+    def take_turn(self, way: str, check: bool) -> None:
         subject, folder = self.subject, self.folder
         with mounted(subject.command("mount", folder, self.dtype), [subject.ckptfs, "unmount", folder]) as mount:
             self.mount_seconds.append(mount.seconds)
-            self.time_read("first", method, folder)
-            self.time_read("second", method, folder)
+            self.time_read("first", way, folder)
+            if self.plain_folders and way in END_TO_END:
+                self.time_read("second", way, folder)
             self.peak_mib = max(self.peak_mib, daemon_peak_mib(folder))
             self.read_ahead_kib = read_ahead_kib(folder)
             size = (folder / MODEL_FILE).stat().st_size
             if check:  # now, so as to see the very pages that the timed read brought in
-                check_bytes(folder / MODEL_FILE, subject.checkpoint, self.dtype)
-        for place, plain_folder in self.plain_folders.items():
-            self.time_read(place, method, plain_folder)
-        self.time_fresh_copy(method)
+                check_bytes(folder / MODEL_FILE, subject.digests, self.dtype)
         with mounted([subject.ckptfs.with_name("idle-fuse"), str(size), folder], ["fusermount3", "-u", folder]):
             match_read_ahead(folder, self.read_ahead_kib)
-            self.time_read("idle", method, folder)
+            self.time_read("idle", way, folder)
+        if self.plain_folders and way in END_TO_END:
+            self.time_plain_files(way)
 
     def lines(self, converter: PeerResult | None) -> Iterator[Line]:
-        label, samples = self.subject.label(self.dtype), self.samples
+        label, samples, row = self.subject.label(self.dtype), self.samples, self.subject.row
         idle = "idle FUSE server" + (f", {self.read_ahead_kib} KiB read-ahead" if self.read_ahead_kib else "")
-        for method in METHODS:
-            measure = f"first `{method}`, {label}"
-            yield speed_line(measure, samples["first", method], idle, samples["idle", method], FIRST_READ_SHARE)
-        for method in METHODS:
-            measure, ours = f"second `{method}`, {label}", samples["second", method]
-            fresh = samples["fresh, second", method]
+        for way, measure in WAYS.items():
+            target = HEADLINE_READ_SHARE if row.is_headline and way in END_TO_END else FIRST_READ_SHARE
+            yield speed_line(f"{measure}, {label}", samples["first", way], idle, samples["idle", way], target)
+        for way in END_TO_END if self.plain_folders else ():
+            measure, ours = f"second `{way}`, {label}", samples["second", way]
+            fresh = samples["fresh, second", way]
             yield speed_line(measure, ours, "second of a file on tmpfs", fresh, SECOND_READ_SHARE)
             for place in self.plain_folders:
-                yield speed_line(measure, ours, f"well-read file on {place}", samples[place, method], SECOND_READ_SHARE)
+                yield speed_line(measure, ours, f"well-read file on {place}", samples[place, way], SECOND_READ_SHARE)
         measure = f"mount returns, {label}"
         if converter:
-            yield share_line(measure, self.mount_seconds, converter.label(), converter.seconds, MOUNT_SHARE)
+            limit = MOUNT_SHARE if row.is_headline else None
+            yield share_line(measure, self.mount_seconds, converter.label(), converter.seconds(), limit)
         else:
             yield Line(measure, seconds(self.mount_seconds))
-        yield memory_line(f"daemon's peak memory, {label}", self.peak_mib, self.subject.row.memory_mib)
+        yield memory_line(f"daemon's peak memory, {label}", self.peak_mib, MEMORY_MIB)
 
 
 def measure_mount(subject: Subject, dtype: str, peers: list[PeerResult]) -> Iterator[Line]:
+    """A second read never reaches ckptfs, so only the headline rows time one."""
     exported = subject.unused_path("export")
     run(subject.command("export", exported, dtype))
-    with tempfile.TemporaryDirectory(dir=subject.inputs) as on_disk:
-        shutil.copy(exported / MODEL_FILE, on_disk)
-        os.sync()
-        timer = MountTimer(subject, dtype, {"tmpfs": exported, "disk": Path(on_disk)})
+    write_slicing_plan(exported / MODEL_FILE, subject.scratch / "plan")
+    with subject.folder_on_disk() as on_disk:
+        plain_folders = {"tmpfs": exported, "disk": on_disk} if subject.row.is_headline else {}
+        if plain_folders:
+            shutil.copy(exported / MODEL_FILE, on_disk)
+            os.sync()
+        timer = MountTimer(subject, dtype, plain_folders)
         for turn in range(subject.repeats):
-            for method in METHODS:
-                timer.take_turn(method, check=turn == 0)
-    yield from timer.lines(next((result for result in peers if not result.peer.function_only), None))
+            for way in WAYS:
+                timer.take_turn(way, check=turn == 0 and way in END_TO_END)
+    yield from timer.lines(next((result for result in peers if result.peer.is_command), None))

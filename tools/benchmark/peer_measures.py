@@ -4,7 +4,7 @@ import os
 import sys
 from dataclasses import dataclass
 
-from .commands import Failure, run
+from .commands import Failure, Outcome, run
 from .inputs import install_package
 from .report import progress
 from .rows import Peer
@@ -15,12 +15,18 @@ from .subject import Subject
 class PeerResult:
     peer: Peer
     option: str
-    seconds: list[float]
-    peak_mib: float
+    outcomes: list[Outcome]
 
-    def label(self) -> str:
+    @property
+    def peak_mib(self) -> float:
+        return self.outcomes[0].peak_mib
+
+    def label(self, has_imports: bool = True) -> str:
         option = f" `{self.option}`" if self.option else ""
-        return f"{self.peer.label}{option}{', no imports' if self.peer.function_only else ''}, {self.peer.dtype}"
+        return f"{self.peer.label}{option}{'' if has_imports else ', no imports'}, {self.peer.dtype}"
+
+    def seconds(self, has_imports: bool = True) -> list[float]:
+        return [outcome.seconds if has_imports else outcome.printed_seconds() for outcome in self.outcomes]
 
 
 def run_peer(subject: Subject, peer: Peer, option: str) -> PeerResult:
@@ -34,8 +40,7 @@ def run_peer(subject: Subject, peer: Peer, option: str) -> PeerResult:
     if not any(out.iterdir()):
         raise Failure(f"{peer.label} wrote nothing")
     subject.unused_path("peer")
-    seconds = outcome.printed_seconds() if peer.function_only else outcome.seconds
-    return PeerResult(peer, option, [seconds], outcome.peak_mib)
+    return PeerResult(peer, option, [outcome])
 
 
 def measure_peer(subject: Subject, peer: Peer, repeats: int) -> PeerResult:
@@ -48,7 +53,7 @@ def measure_peer(subject: Subject, peer: Peer, repeats: int) -> PeerResult:
             failures.append(failure)
     if not trials:
         raise failures[0]
-    fastest = min(trials, key=lambda trial: trial.seconds)
+    fastest = min(trials, key=PeerResult.seconds)
     for _ in range(repeats - 1):
-        fastest.seconds += run_peer(subject, peer, fastest.option).seconds
+        fastest.outcomes += run_peer(subject, peer, fastest.option).outcomes
     return fastest

@@ -70,6 +70,13 @@ def dcp_function() -> Work:
     return work
 
 
+def dcp_to_torch() -> Work:
+    import torch.distributed.tensor  # noqa: F401 (the load would import it)
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    return lambda checkpoint, out: dcp_to_torch_save(checkpoint, out / "model.pt")
+
+
 def torch_load() -> Work:
     import torch
     from safetensors.torch import save_file
@@ -92,9 +99,9 @@ def consolidate() -> Work:
 
 
 def pretrained() -> Work:
-    from transformers import AutoModelForCausalLM
+    from transformers import LlamaForCausalLM
 
-    return lambda checkpoint, out: AutoModelForCausalLM.from_pretrained(checkpoint).save_pretrained(out)
+    return lambda checkpoint, out: LlamaForCausalLM.from_pretrained(checkpoint).save_pretrained(out)
 
 
 def peft_merge() -> Work:
@@ -119,6 +126,9 @@ def verl_merger() -> Work:
     for loader in "hf_processor", "hf_tokenizer":  # the input has neither
         setattr(sys.modules["verl.utils"], loader, lambda *_, **__: None)
 
+    for module in "verl.model_merger.fsdp_model_merger", "transformers.models.llama.modeling_llama":
+        importlib.import_module(module)
+
     def work(checkpoint: Path, out: Path) -> None:
         sys.argv[1:] = ["merge", "--backend=fsdp", f"--local_dir={checkpoint}", f"--target_dir={out}"]
         runpy.run_module("verl.model_merger", run_name="__main__")
@@ -132,6 +142,7 @@ PEERS = {
         zero_function,
         zero_average,
         dcp_function,
+        dcp_to_torch,
         torch_load,
         consolidate,
         pretrained,

@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
-FIRST_READ_SHARE = 0.7  # of the idle server's speed
+COMMAND_SPEEDUP, HEADLINE_SPEEDUP = 10, 20  # of an export over a converter
+FUNCTION_SPEEDUP = 3  # the same, without the converter's imports
+DISK_SHARE = 1 / 1.2  # of the speed of `cp` to a disk
+FIRST_READ_SHARE, HEADLINE_READ_SHARE = 0.6, 0.85  # of the idle server's speed
+COLD_SHARE = 0.85  # of the speed of large parallel reads
+READ_EXCESS = 1.1  # source bytes read over those needed
+LATENCY_MICROSECONDS = 2000
+SLOW_MOUNT_SPEEDUP, SLOW_READ_SPEEDUP = 10, 3  # over one request at a time
 SECOND_READ_SHARE = 0.9  # of a plain file's speed
 MOUNT_SHARE = 0.01  # of the converter's time
 LAYOUT_SHARE = 0.7  # of the speed of contiguous tensors
@@ -10,6 +17,7 @@ CHECK_SHARE = 0.7  # of the speed of reading the input
 AVERAGE_SPEEDUP = 10
 LOAD_SPEEDUP = 3  # of load_state_dict over the framework's own loader
 LOAD_SHARE = 0.67  # of the speed of reading a merged file: at most 1.5 times as long
+MEMORY_MIB = 128
 LONG_RUN, SINGLE_MOUNTS = 1000, 10  # a run of so many checkpoints may take as long as so many mounts
 
 
@@ -19,8 +27,8 @@ class Peer:
     dtype: str  # of what it writes
     arguments: str  # for Python, split at spaces; {checkpoint} and {out} are filled in
     options: tuple[str, ...] = ("",)  # each is tried once, and the fastest that works is kept
-    function_only: bool = False  # take the seconds that it prints, which leave its imports out
-    speedup: float = 10  # the target
+    is_command: bool = True  # users run it as it is, imports and all
+    times_itself: bool = False  # it prints the seconds that leave its imports out
     package: str = ""  # a requirement to install beside the inputs, without its dependencies
 
 
@@ -34,41 +42,44 @@ class Layout:
 class Row:
     name: str
     dtype: str  # what ckptfs serves when it is not told
+    source_width: int  # the bytes that a parameter takes in the source, or 0 if all of every file is needed
     peers: tuple[Peer, ...] = ()
-    mount_dtypes: tuple[str, ...] = ()
-    trainer: str = ""  # the kind of large_checkpoint.py that makes the input, if not the row's name
-    options: str = ""  # for ckptfs; {checkpoint} is filled in
-    memory_mib: int = 128
+    is_headline: bool = False
+    other_mount_dtypes: tuple[str, ...] = ()
+    needs_base: bool = False
+    layer: str = ".1."  # what the names of one layer's tensors contain
     layouts: tuple[Layout, ...] = ()  # to time through a mount, against the first
     times_runs: bool = False
-    times_checks: bool = False
     weights_folder: str = ""  # holds just the files that diff reads
     loader: str = ""  # the one in loaders.py that load_state_dict is timed against
 
 
-def own_script(name: str) -> str:
-    return f"-m benchmark.peers {name} {{checkpoint}} {{out}}"
+def own_script(label: str, dtype: str, name: str, is_command: bool = True, package: str = "") -> Peer:
+    arguments = f"-m benchmark.peers {name} {{checkpoint}} {{out}}"
+    return Peer(label, dtype, arguments, is_command=is_command, times_itself=True, package=package)
 
 
-ZERO_TO_FP32 = Peer(
-    "zero_to_fp32.py",
-    "fp32",
-    "{checkpoint}/zero_to_fp32.py {checkpoint} {out}",
-    options=("", "--safe_serialization", "--max_shard_size=500MB"),
+ZERO_PEERS = (
+    Peer(
+        "zero_to_fp32.py",
+        "fp32",
+        "-m deepspeed.utils.zero_to_fp32 {checkpoint} {out}",
+        options=("", "--safe_serialization", "--max_shard_size=500MB"),
+    ),
+    own_script("zero_to_fp32's function", "bf16", "zero_function", is_command=False),
 )
-ZERO_FUNCTION = Peer("zero_to_fp32's function", "bf16", own_script("zero_function"), function_only=True, speedup=2)
-MERGE_WEIGHTS = Peer(
-    "accelerate merge-weights",
-    "fp32",
-    "-m accelerate.commands.accelerate_cli merge-weights {checkpoint}/pytorch_model_fsdp_0 {out}",
-    options=("", "--unsafe_serialization"),
+MERGE_PEERS = (
+    Peer(
+        "accelerate merge-weights",
+        "fp32",
+        "-m accelerate.commands.accelerate_cli merge-weights {checkpoint}/pytorch_model_fsdp_0 {out}",
+        options=("", "--unsafe_serialization"),
+    ),
+    own_script("merge-weights' function", "bf16", "dcp_function", is_command=False),
 )
-MERGE_FUNCTION = Peer("merge-weights' function", "bf16", own_script("dcp_function"), function_only=True, speedup=2)
-DCP_TO_TORCH = Peer(
-    "dcp_to_torch_save", "fp32", "-m torch.distributed.checkpoint.format_utils dcp_to_torch {checkpoint} {out}/model.pt"
-)
-PRETRAINED = Peer("from_pretrained, save_pretrained", "bf16", own_script("pretrained"))
-PEFT_MERGE = Peer("PEFT's load, merge and save", "bf16", own_script("peft_merge"), function_only=True, speedup=3)
+DCP_PEERS = (own_script("dcp_to_torch_save", "fp32", "dcp_to_torch"),)
+HUB_PEERS = (own_script("from_pretrained, save_pretrained", "bf16", "pretrained"),)
+PEFT_PEERS = (own_script("PEFT's load, merge and save", "bf16", "peft_merge"),)
 
 META_LAYOUTS = (
     Layout("contiguous tensors", ("gate_proj.weight", "up_proj.weight")),
@@ -77,31 +88,37 @@ META_LAYOUTS = (
 )
 
 ROWS = [
-    Row("zero3", "bf16", (ZERO_TO_FP32, ZERO_FUNCTION), mount_dtypes=("bf16",), times_checks=True, loader="zero"),
+    Row("zero3", "bf16", 4, ZERO_PEERS, is_headline=True, loader="zero"),
     Row(
         "fsdp2",
         "fp32",
-        (MERGE_WEIGHTS, MERGE_FUNCTION),
-        mount_dtypes=("fp32", "bf16"),
-        times_checks=True,
+        4,
+        MERGE_PEERS,
+        is_headline=True,
+        other_mount_dtypes=("bf16",),
         weights_folder="pytorch_model_fsdp_0",
         loader="dcp",
     ),
-    Row("zero2", "bf16", (ZERO_TO_FP32,), times_runs=True),
+    Row("zero2", "bf16", 2, ZERO_PEERS, times_runs=True),
+    Row("zero3-512", "bf16", 4, ZERO_PEERS),
     # zero_to_fp32.py fails on these four.
-    Row("ds-moe", "bf16"),
-    Row("ds-pipeline", "bf16"),
-    Row("ds-autotp", "bf16"),
-    Row("ds-universal", "bf16"),
-    Row("fsdp1-local", "fp32"),
-    Row("fsdp1-full", "fp32", (Peer("torch.load, save_file", "fp32", own_script("torch_load")),)),
-    Row("dcp-fsdp-tp", "fp32", (DCP_TO_TORCH,)),
-    Row("dcp-zstd", "fp32", (DCP_TO_TORCH,)),
-    Row("dcp-hf-writer", "bf16", (Peer("consolidate_safetensors_files", "bf16", own_script("consolidate")),)),
-    Row("verl", "fp32", (Peer("verl.model_merger", "bf16", own_script("verl_merger"), package="verl==0.9.1"),)),
-    Row("hf-bin", "bf16", (PRETRAINED,)),
-    Row("hf-safetensors", "bf16", (PRETRAINED,)),
-    Row("lora-16", "bf16", (PEFT_MERGE,), options="--base {checkpoint}/base", memory_mib=256),
-    Row("lora-128", "bf16", (PEFT_MERGE,), options="--base {checkpoint}/base", memory_mib=256),
-    Row("meta", "bf16", layouts=META_LAYOUTS),
+    Row("ds-moe", "bf16", 2, layer="blocks.1."),
+    Row("ds-pipeline", "bf16", 2, layer="11."),
+    Row("ds-autotp", "bf16", 2),
+    Row("ds-universal", "bf16", 2),
+    Row("fsdp1-local", "fp32", 4),
+    Row("fsdp1-full", "fp32", 4, (own_script("torch.load, save_file", "fp32", "torch_load"),)),
+    Row("dcp-fsdp-tp", "fp32", 4, DCP_PEERS),
+    Row("dcp-zstd", "fp32", 0, DCP_PEERS),
+    Row("few-huge", "fp32", 4, DCP_PEERS, layer="layers.0."),
+    Row("moe-small", "fp32", 4, DCP_PEERS, layer="layers.1."),
+    Row("moe-packed", "fp32", 4, DCP_PEERS, layer="layers.1."),
+    Row("dcp-hf-writer", "bf16", 2, (own_script("consolidate_safetensors_files", "bf16", "consolidate"),)),
+    Row("verl", "fp32", 4, (own_script("verl.model_merger", "bf16", "verl_merger", package="verl==0.9.1"),)),
+    Row("hf-bin", "bf16", 2, HUB_PEERS),
+    Row("hf-safetensors", "bf16", 2, HUB_PEERS),
+    Row("lora-16", "bf16", 0, PEFT_PEERS, needs_base=True),
+    Row("lora-128", "bf16", 0, PEFT_PEERS, needs_base=True),
+    Row("megatron", "bf16", 2),
+    Row("meta", "bf16", 2, layouts=META_LAYOUTS),
 ]

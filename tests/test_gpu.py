@@ -98,7 +98,7 @@ def test_info_names_the_device_but_no_served_byte_does(ckptfs, emulated):
     assert emulated(compare_cases.run, "info", SOURCE, "--json")[0][1] == ckptfs("info", SOURCE, "--json").stdout
 
 
-@pytest.mark.parametrize("command", ["info", "export", "mount"])
+@pytest.mark.parametrize("command", ["info", "verify", "export", "mount"])
 def test_cuda_without_a_gpu_is_a_clear_error(ckptfs, mount_point, command):
     target = [mount_point()] if command in ("export", "mount") else []
     cause, next_step = ckptfs(command, SOURCE, *target, "--device", "cuda:1", status=1, env=NO_GPU).stderr.splitlines()

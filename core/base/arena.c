@@ -89,16 +89,22 @@ char *arena_string(struct arena *arena, const void *bytes, size_t size, struct e
 
 char *arena_format(struct arena *arena, struct error *error, const char *format, ...)
 {
-    char *text;
+    /* Not vasprintf: glibc's writes past its buffer if memory runs out at the wrong moment. */
+    char short_text[256];
     va_list arguments;
     va_start(arguments, format);
-    int size = vasprintf(&text, format, arguments);
+    int size = vsnprintf(short_text, sizeof short_text, format, arguments);
     va_end(arguments);
     if (size < 0)
         return no_memory(error);
-    char *copy = arena_string(arena, text, (size_t)size, error);
-    free(text);
-    return copy;
+    if ((size_t)size < sizeof short_text)
+        return arena_string(arena, short_text, (size_t)size, error);
+    char *text = arena_array(arena, 1, (size_t)size + 1, error);
+    va_start(arguments, format);
+    if (text)
+        vsnprintf(text, (size_t)size + 1, format, arguments);
+    va_end(arguments);
+    return text;
 }
 
 bool vector_grow(struct arena *arena, void *items_address, size_t *capacity, size_t size, struct error *error)

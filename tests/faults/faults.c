@@ -201,6 +201,7 @@ static size_t fail_in_turn(const char *name, command *run, bool takes_every_call
         complaints++;
     }
     printf("%s: %s: failed %zu of %zu calls\n", source, name, failed, calls);
+    fflush(stdout);
     return complaints;
 }
 

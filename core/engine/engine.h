@@ -66,8 +66,5 @@ typedef bool sweep_job(void *context, uint64_t index, struct sweep_worker *worke
 bool engine_share(const struct engine *engine, uint64_t count, sweep_job *job, void *context,
                   struct error *error);
 
-/* Rebuilds a whole file on the engine's threads, and hands it to `sink` in chunks, in no fixed order.
- * `sink` may be NULL, to learn only whether every byte can be given. */
-typedef bool engine_sink(void *context, uint64_t offset, const void *bytes, size_t size, struct error *error);
-bool engine_sweep(const struct engine *engine, const struct node *file, engine_sink *sink, void *context,
-                  struct error *error);
+/* Rebuilds a whole file on the engine's threads, to learn whether every byte can be given. */
+bool engine_sweep(const struct engine *engine, const struct node *file, struct error *error);

@@ -87,8 +87,6 @@ bool sweep_wants_prefetch(struct sweep_worker *worker)
 struct file_sweep {
     const struct engine *engine;
     const struct node *file;
-    engine_sink *sink;
-    void *context;
 };
 
 static bool rebuild_chunk(void *context, uint64_t chunk, struct sweep_worker *worker, struct error *error)
@@ -96,13 +94,11 @@ static bool rebuild_chunk(void *context, uint64_t chunk, struct sweep_worker *wo
     const struct file_sweep *sweep = context;
     uint64_t offset = chunk * SWEEP_BUFFER_BYTES,
              size = min_u64(SWEEP_BUFFER_BYTES, sweep->file->size - offset);
-    return engine_read(sweep->engine, sweep->file, offset, size, worker->buffer, &worker->ahead, error) &&
-           (!sweep->sink || sweep->sink(sweep->context, offset, worker->buffer, size, error));
+    return engine_read(sweep->engine, sweep->file, offset, size, worker->buffer, &worker->ahead, error);
 }
 
-bool engine_sweep(const struct engine *engine, const struct node *file, engine_sink *sink, void *context,
-                  struct error *error)
+bool engine_sweep(const struct engine *engine, const struct node *file, struct error *error)
 {
-    struct file_sweep sweep = { engine, file, sink, context };
+    struct file_sweep sweep = { engine, file };
     return engine_share(engine, divide_up(file->size, SWEEP_BUFFER_BYTES), rebuild_chunk, &sweep, error);
 }

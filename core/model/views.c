@@ -50,7 +50,7 @@ static struct node *new_folder(struct model *model, struct error *error)
 static bool seek_overflow(struct model *model, struct error *error)
 {
     vector_each (file, &model->root->children)
-        if (!engine_sweep(&model->engine, *file, NULL, NULL, error))
+        if (!engine_sweep(&model->engine, *file, error))
             return false;
     return true;
 }

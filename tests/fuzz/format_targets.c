@@ -49,7 +49,7 @@ static void check_message(const struct ckptfs_error *error)
 {
     REQUIRE(error->status != CKPTFS_OK && *error->message);
     snprintf(harness_error.message, sizeof harness_error.message, "%s", error->message);
-    REQUIRE(!text_ends_with(error->message, ": ") && !strstr(error->message, "out of memory"));
+    REQUIRE(!text_ends_with(error->message, ": ")); /* a prefix, and no cause */
 }
 
 /* Reads both ends of a file. A part of each, read again by itself, must give the same bytes. */

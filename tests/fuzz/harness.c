@@ -83,7 +83,10 @@ int LLVMFuzzerInitialize(const int *count, char ***arguments)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     setitimer(ITIMER_PROF, &(struct itimerval){ .it_value.tv_sec = MOST_SECONDS_FOR_AN_INPUT }, NULL);
+    struct fault_watch watch; /* no input may run the program out of memory or descriptors */
+    fault_watch_start(&watch);
     chosen->run((struct cursor){ data, size });
+    REQUIRE(fault_watch_end(&watch, true, &harness_error));
     setitimer(ITIMER_PROF, &(struct itimerval){ 0 }, NULL);
     return 0;
 }

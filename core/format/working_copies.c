@@ -5,7 +5,8 @@
 
 #include <math.h>
 
-enum { PROBES_PER_RANK = 8, PROBE_ELEMENTS = 64 };
+/* With many ranks a share lies within one large tensor, and a few probes say as much as many. */
+enum { MOST_PROBES_PER_RANK = 8, LEAST_PROBES_PER_RANK = 2, USUAL_PROBES = 1024, PROBE_ELEMENTS = 64 };
 
 struct tally {
     uint64_t probes, disagreeing;
@@ -63,14 +64,31 @@ static bool add_probe(struct comparer *comparer, const struct tensor *tensor, ui
             vector_push(&comparer->scratch, &comparer->probes, probe, comparer->loader->error));
 }
 
+static bool probe_missed_files(struct comparer *comparer, const struct tensor *tensor)
+{
+    uint64_t count = tensor->values->count;
+    const uint64_t places[] = { count / 2, 0, count - min_u64(count, PROBE_ELEMENTS) };
+    for (size_t i = 0; count && i < COUNT_OF(places); i++) {
+        const struct file *masters = array_origin_file(tensor->values, places[i]),
+                          *working_copies = array_origin_file(tensor->working_copy, places[i]);
+        if (masters && working_copies &&
+            !(tally_of(comparer, masters) && tally_of(comparer, working_copies)) &&
+            !add_probe(comparer, tensor, places[i], PROBE_ELEMENTS))
+            return false;
+    }
+    return true;
+}
+
 static bool plan_probes(struct comparer *comparer, bool probes_every_file)
 {
     const struct catalog *catalog = comparer->loader->catalog;
     uint64_t total = 0;
     vector_each (tensor, &catalog->tensors)
         total += is_saved_twice(*tensor) ? (*tensor)->values->count : 0;
-    uint64_t spacing = max_u64(1, total / (PROBES_PER_RANK * min_u64(catalog->ranks, MAX_RANKS))),
-             next = spacing / 2;
+    uint64_t ranks = min_u64(catalog->ranks, MAX_RANKS);
+    uint64_t probes =
+        max_u64(LEAST_PROBES_PER_RANK * ranks, min_u64(MOST_PROBES_PER_RANK * ranks, USUAL_PROBES));
+    uint64_t spacing = max_u64(1, total / probes), next = spacing / 2;
     vector_each (tensor, &catalog->tensors) {
         uint64_t count = is_saved_twice(*tensor) ? (*tensor)->values->count : 0;
         for (; next < count; next += spacing)
@@ -78,14 +96,9 @@ static bool plan_probes(struct comparer *comparer, bool probes_every_file)
                 return false;
         next -= count;
     }
-    vector_each (tensor, &catalog->tensors) {
-        const struct file *file = probes_every_file && is_saved_twice(*tensor)
-                                      ? array_origin_file((*tensor)->working_copy, 0)
-                                      : NULL;
-        if (file && !tally_of(comparer, file) &&
-            !add_probe(comparer, *tensor, (*tensor)->values->count / 2, PROBE_ELEMENTS))
+    vector_each (tensor, &catalog->tensors)
+        if (probes_every_file && is_saved_twice(*tensor) && !probe_missed_files(comparer, *tensor))
             return false;
-    }
     return true;
 }
 
@@ -114,10 +127,9 @@ static double share(const struct comparer *comparer, const struct file *file)
     return (double)tally->disagreeing / (double)tally->probes;
 }
 
-bool working_copies_compare(struct loader *loader, bool probes_every_file, struct disagreement *found)
+bool working_copies_check(struct loader *loader, bool probes_every_file)
 {
     CLEANUP(comparer_destroy) struct comparer comparer = { .loader = loader };
-    *found = (struct disagreement){ .is_total = true };
     if (loader->catalog->evidence.has_quantized_copies)
         return true;
     if (!plan_probes(&comparer, probes_every_file) ||
@@ -127,27 +139,26 @@ bool working_copies_compare(struct loader *loader, bool probes_every_file, struc
         tally_of(&comparer, probe->masters)->disagreeing += probe->disagrees;
         tally_of(&comparer, probe->working_copies)->disagreeing += probe->disagrees;
     }
-    double worst = 0;
+    const struct probe *worst = NULL;
+    double worst_shares = 0;
     vector_each (probe, &comparer.probes) {
         double of_masters = share(&comparer, probe->masters),
                of_copies = share(&comparer, probe->working_copies);
-        found->is_total &=
-            of_masters >= 0.5 && probe->working_copies == comparer.probes.items[0].working_copies;
-        if (probe->disagrees && (of_masters >= 0.5 || of_copies >= 0.5) && of_masters + of_copies > worst) {
-            *found = (struct disagreement){ probe->tensor->name, probe->masters, probe->working_copies,
-                                            found->is_total };
-            worst = of_masters + of_copies;
+        if (probe->disagrees && (of_masters >= 0.5 || of_copies >= 0.5) &&
+            of_masters + of_copies > worst_shares) {
+            worst = probe;
+            worst_shares = of_masters + of_copies;
         }
     }
-    return true;
+    return !worst || working_copies_disagree(worst->tensor->name, worst->tensor->values,
+                                             worst->tensor->working_copy, worst->first, loader->error);
 }
 
-bool working_copies_refuse(const struct disagreement *found, struct error *error)
+bool working_copies_disagree(const char *name, const struct array *master, const struct array *working_copy,
+                             uint64_t index, struct error *error)
 {
-    if (!found->name)
-        return true;
-    error_set(error, ERROR_CORRUPT,
-              "%s: is from another step or run than %s: its masters of %s do not round to the weights there",
-              found->masters->path, found->working_copies->path, found->name);
+    const char *masters = array_origin_path(master, index), *copies = array_origin_path(working_copy, index);
+    error_set(error, ERROR_CORRUPT, "%s: its master of %s does not round to the weight in %s",
+              masters ? masters : "the optimizer", name, copies ? copies : "the model");
     return format_hint_one_save(error);
 }

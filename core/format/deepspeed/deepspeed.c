@@ -7,7 +7,11 @@
 
 static bool probe(const struct folder *folder)
 {
-    return zero_any_model_file(folder) || folder_match(folder, "*zero_pp_rank_#_mp_rank_#*optim_states.pt");
+    bool has_parts =
+        folder == folder->whole && (folder_match(folder, "*expert_#_mp_rank_#_model_states.pt") ||
+                                    folder_match(folder, "layer_#-*model_states.pt"));
+    return has_parts || zero_any_model_file(folder) ||
+           folder_match(folder, "*zero_pp_rank_#_mp_rank_#*optim_states.pt");
 }
 
 static bool open_slice(struct slice *slice)
@@ -77,30 +81,33 @@ static struct catalog *read_other_slice(const struct slice *first, uint64_t inde
                           slice.model.file->path, first->model.file->path);
     if (!zero_read_slice(&slice))
         return NULL;
+    /* Slices of masters do not join with slices of working copies. */
+    if (!slice.is_pipeline && !slice.optimizer.ranks != !first->optimizer.ranks) {
+        text_list paths;
+        zero_rank_files(slice.optimizer.ranks ? first : &slice, RANK_OPTIMIZER_FILE,
+                        slice.optimizer.ranks + first->optimizer.ranks, &paths);
+        return NULL;
+    }
     if (own.catalog->masters_lost)
         first->state->catalog->masters_lost = own.catalog->masters_lost;
     return slice.state->catalog;
 }
 
-/* A script may swap other weights into the model to save them, such as an average. The model file is then the
- * live model, and the masters are stale. */
-static bool check_masters(struct slice *first)
+/* ZenFlow and quantized training update the working copies by themselves. */
+static bool check_masters(const struct slice *first)
 {
-    struct catalog *catalog = first->loader->catalog;
-    struct disagreement found;
-    if (!working_copies_compare(first->loader, true, &found))
-        return false;
-    if (!found.name || !found.is_total || catalog_main_dtype(catalog) == DTYPE_F32 ||
-        !zero_steps_agree(first))
-        return working_copies_refuse(&found, first->loader->error);
-    vector_each (tensor, &catalog->tensors) {
-        (*tensor)->values = (*tensor)->working_copy ? (*tensor)->working_copy : (*tensor)->values;
-        (*tensor)->working_copy = NULL;
-    }
-    return zero_lose_masters(
-        first,
-        "its masters do not round to the weights in its model file, so they are from another run, or the "
-        "weights were replaced before saving");
+    struct loader *loader = first->loader;
+    const struct value *config = value_get(first->model.root, "ds_config");
+    const struct value *quantization = value_get(
+        value_get(value_get(config, "compression_training"), "weight_quantization"), "shared_parameters");
+    loader->catalog->evidence.has_quantized_copies =
+        !value_is_none(value_get(value_get(config, "zero_optimization"), "zenflow")) ||
+        value_integer(value_get(quantization, "enabled"), 0);
+    return working_copies_check(loader, true) ||
+           (loader->error->kind == ERROR_CORRUPT &&
+            error_hint(loader->error, "Copy every file from one save into a folder of its own. If the script "
+                                      "swapped other weights in to "
+                                      "save them, move the *_optim_states.pt files away."));
 }
 
 static bool load(struct loader *loader, const struct folder *folder)

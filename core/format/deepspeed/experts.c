@@ -1,6 +1,7 @@
 /* DeepSpeed-MoE. Expert files use global numbers; the optimizer's groups use each expert rank's own. */
 #include "format/deepspeed/zero.h"
 
+#include "catalog/origin.h"
 #include "catalog/sample.h"
 
 #include <stdlib.h>
@@ -149,6 +150,7 @@ static bool matches_working_copies(struct slice *slice, const struct array *flat
         if (!master || (tensor && !(slice->has_placed_experts ? array_starts_match : array_samples_match)(
                                       master, tensor->values, loader->read, match, loader->error)))
             return false;
+        slice->stray_masters = *match ? NULL : array_origin_path(master, 0);
     }
     return true;
 }
@@ -198,19 +200,20 @@ bool zero_place_experts(struct slice *slice, size_t index, uint64_t partitions, 
                              : value_integer(value_get(value_get(slice->model.root, "ds_config"),
                                                        "use_data_before_expert_parallelism"),
                                              0);
+    const char *strays[2];
     for (int attempt = 0; attempt < 2; attempt++, is_data_first = !is_data_first) {
         bool match;
         if (!try_order(&group, slots, is_data_first, (int)index, &match))
             return false;
+        strays[attempt] = slice->stray_masters;
         if (match) {
             slice->has_placed_experts = true;
             slice->is_data_first = is_data_first;
             return true;
         }
     }
-    if (!slots)
-        return zero_lose_nameless_masters(slice);
-    return error_set(slice->loader->error, ERROR_CORRUPT,
-                     "%s: the masters of group %zu do not match the expert files: they are not from one save",
-                     slice->folder->path, index);
+    if (slots || (strays[0] && strays[1]))
+        return zero_refuse_stray_experts(slice, strays[0]);
+    slice->stray_masters = NULL; /* those of the wrong order */
+    return zero_lose_nameless_masters(slice);
 }

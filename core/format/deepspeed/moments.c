@@ -13,6 +13,7 @@ struct part_state {
     const struct array *master;
     VECTOR(struct moment) moments;
     int64_t step;
+    const struct array *unread_step; /* a file has one for each group, and most are never needed */
 };
 
 static const char *address_of(struct arena *scratch, const void *pointer, const char *name,
@@ -42,7 +43,13 @@ static bool keep_state(struct slice *slice, size_t rank, const struct array *mas
     if (!address || !map_put(slice->states, slice->scratch, address, part, error))
         return false;
     part->master = master;
-    part->step = torch_number(value_get(state, "step"), &step) ? step_from_number(step) : NO_STEP;
+    struct stored_tensor stored;
+    struct error ignored;
+    const struct value *count = value_get(state, "step");
+    if (torch_tensor_parse(count, &stored, &ignored) && stored.dtype == DTYPE_F32 &&
+        shape_count(&stored.shape) == 1)
+        part->unread_step = array_stored(&stored, slice->scratch, error);
+    part->step = !part->unread_step && torch_number(count, &step) ? step_from_number(step) : NO_STEP;
     for (size_t i = 0; i < value_pairs(state); i++) {
         const char *key = value_text(value_key(state, i));
         if (!key || text_equals(key, "step") || !torch_is_tensor(value_item(state, i)))
@@ -69,7 +76,7 @@ struct rewriter {
     struct map done; /* parameters share their flat buffer's recipe */
 };
 
-static const struct part_state *find_part(const struct rewriter *rewriter, const struct array *array)
+static struct part_state *find_part(const struct rewriter *rewriter, const struct array *array)
 {
     while (array->kind == ARRAY_VIEW || array->kind == ARRAY_CONCAT) {
         const struct array *next = array->kind == ARRAY_VIEW ? array->view.source : array->concat.parts[0];
@@ -145,7 +152,7 @@ static bool attach_all(struct rewriter *rewriter)
     struct loader *loader = rewriter->loader;
     vector_each (each, &loader->catalog->tensors) {
         struct tensor *tensor = *each;
-        const struct part_state *part =
+        struct part_state *part =
             tensor->values && !tensor->tied_to ? find_part(rewriter, tensor->values) : NULL;
         if (!part || !part->moments.count)
             continue;
@@ -153,6 +160,10 @@ static bool attach_all(struct rewriter *rewriter)
             if (!tensor_add_moment(tensor, moment->name, rewrite(rewriter, tensor->values, moment),
                                    loader->arena, loader->error))
                 return false;
+        float step;
+        if (part->unread_step && loader->read(part->unread_step, 0, 1, &step, loader->error))
+            part->step = step_from_number(step);
+        part->unread_step = NULL;
         tensor->state->step = part->step;
     }
     return true;

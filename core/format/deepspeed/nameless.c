@@ -2,7 +2,9 @@
  * views of a buffer with the masters' layout, unless they were cloned for saving. */
 #include "format/deepspeed/zero.h"
 
+#include "catalog/origin.h"
 #include "catalog/sample.h"
+#include "io/path.h"
 
 enum { KEY_ELEMENTS = 8 };
 
@@ -158,6 +160,7 @@ bool zero_find_slots_by_values(struct slice *slice, const struct array *flat, ui
     struct map taken = { 0 };
     uint64_t start = 0;
     *slots = (slot_list){ 0 };
+    slice->stray_masters = NULL;
     if (!slice->by_start.count && !index_by_start(slice))
         return false;
     for (size_t matches = 1; matches && start < flat->count;) {
@@ -167,6 +170,7 @@ bool zero_find_slots_by_values(struct slice *slice, const struct array *flat, ui
         tensor = matches > 1 ? mapped_at(slice, mapped, slots->count, start) : tensor;
         if (!tensor || map_get(&taken, tensor->name)) {
             *is_found = !matches && flat->count - start <= max_padding;
+            slice->stray_masters = matches || *is_found ? NULL : array_origin_path(flat, start);
             return true;
         }
         if (!map_put(&taken, slice->scratch, tensor->name, tensor, slice->loader->error) ||
@@ -188,7 +192,37 @@ bool zero_find_slots(struct slice *slice, const struct array *flat, uint64_t max
            (*is_found || zero_find_slots_by_values(slice, flat, max_padding, mapped, slots, is_found));
 }
 
+/* Old releases widen the router's weight to fp32 as they run, and its master then rounds to nothing. */
+static bool has_one_dtype(const struct slice *slice)
+{
+    vector_each (tensor, &slice->state->catalog->tensors)
+        if (dtype_is_castable((*tensor)->working_dtype) && (*tensor)->working_dtype != slice->working_dtype)
+            return false;
+    return true;
+}
+
+/* One model file is a whole model, whichever save it is from. With experts it is only a part of one. */
 bool zero_lose_nameless_masters(struct slice *slice)
 {
-    return zero_lose_masters(slice, "the masters have no names, and their values do not tell them all apart");
+    if (!slice->stray_masters)
+        return zero_lose_masters(slice,
+                                 "the masters have no names, and their values do not tell them all apart");
+    if (value_get(slice->model.root, "num_experts") && !slice->is_pipeline && has_one_dtype(slice)) {
+        error_set(slice->loader->error, ERROR_CORRUPT, "%s: has masters that match no weight in %s",
+                  slice->stray_masters, slice->model.file->path);
+        return format_hint_one_save(slice->loader->error);
+    }
+    const char *reason = arena_format(
+        slice->scratch, slice->loader->error,
+        "masters in %s round to no saved weight, so it or the model file may be from another save",
+        path_name(slice->stray_masters));
+    return reason && zero_lose_masters(slice, reason);
+}
+
+bool zero_refuse_stray_experts(const struct slice *slice, const char *path)
+{
+    error_set(slice->loader->error, ERROR_CORRUPT,
+              "%s: has masters of experts that match no weight in the *expert_*_model_states.pt files",
+              path ? path : slice->folder->path);
+    return format_hint_one_save(slice->loader->error);
 }

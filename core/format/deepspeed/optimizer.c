@@ -2,8 +2,11 @@
 #include "format/deepspeed/zero.h"
 
 #include "base/text.h"
+#include "catalog/origin.h"
+#include "catalog/sample.h"
 #include "container/torch_tensor.h"
 #include "format/groups.h"
+#include "format/rank_traces.h"
 #include "io/path.h"
 
 #include <string.h>
@@ -39,15 +42,6 @@ static const struct value *step_of(const struct value *inner)
 {
     const struct value *elastic = value_at(inner, 0);
     return value_get(elastic ? elastic : value_item(value_get(inner, "state"), 0), "step");
-}
-
-bool zero_steps_agree(const struct slice *slice)
-{
-    double step;
-    return torch_number(step_of(slice->optimizer.inner), &step) &&
-           step_from_number(step) ==
-               (int64_t)((uint64_t)value_integer(value_get(slice->model.root, "global_steps"), 0) -
-                         (uint64_t)value_integer(value_get(slice->model.root, "skipped_steps"), 0));
 }
 
 /* Some optimizers count their steps in the group. */
@@ -191,6 +185,23 @@ static bool visit_rank(void *context, size_t rank, const struct torch_file *file
     return true;
 }
 
+/* A file that was written to a stream does not record its name. */
+static bool check_copies(struct slice *slice)
+{
+    struct loader *loader = slice->loader;
+    const struct zero_optimizer *optimizer = &slice->optimizer;
+    rank_trace_list traces = { 0 };
+    if (optimizer->first.saved_as || !optimizer->flat_count || optimizer->parts[0].count != optimizer->ranks)
+        return true;
+    vector_each (part, &optimizer->parts[0]) {
+        struct rank_trace trace = { .file = array_origin_file(*part, 0) };
+        if (trace.file && !(array_fingerprint(*part, loader->read, &trace.fingerprint, loader->error) &&
+                            vector_push(slice->scratch, &traces, trace, loader->error)))
+            return false;
+    }
+    return rank_traces_check_copies(&traces, loader->error);
+}
+
 bool zero_read_optimizer(struct slice *slice)
 {
     struct loader *loader = slice->loader;
@@ -214,7 +225,7 @@ bool zero_read_optimizer(struct slice *slice)
                                            loader->error)) &&
            (optimizer->mapped = arena_array(slice->scratch, optimizer->flat_count, sizeof *optimizer->mapped,
                                             loader->error)) &&
-           torch_files_visit(loader->files, &paths, visit_rank, slice, loader->error);
+           torch_files_visit(loader->files, &paths, visit_rank, slice, loader->error) && check_copies(slice);
 }
 
 bool zero_add_groups(struct slice *slice, const struct value *inner, size_t count)

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "catalog/sample.h"
 #include "format/replicas.h"
+#include "format/working_copies.h"
 
 #include <string.h>
 
@@ -83,9 +84,11 @@ bool zero_merge_tied_layers(struct slice *slice)
     vector_each (tied, &catalog->tensors) {
         if (!text_after((*tied)->name, "tied_modules."))
             continue;
+        const struct array *unequal = NULL;
         vector_each (entry, &catalog->tensors) {
             bool match = may_be_tied(*entry, (*tied)->name) &&
                          shape_equals(&(*entry)->values->shape, &(*tied)->values->shape);
+            unequal = match && !unequal ? (*entry)->values : unequal;
             if (match &&
                 !array_samples_match((*tied)->values, (*entry)->values, loader->read, &match, loader->error))
                 return false;
@@ -99,6 +102,8 @@ bool zero_merge_tied_layers(struct slice *slice)
                 (*entry)->name = NULL;
             }
         }
+        if (unequal && !(*tied)->working_copy)
+            return working_copies_disagree((*tied)->name, (*tied)->values, unequal, 0, loader->error);
     }
     return catalog_reindex(catalog, loader->error);
 }

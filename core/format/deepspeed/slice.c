@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "format/replicas.h"
+#include "io/path.h"
 
 const struct value *zero_param_shapes(const struct slice *slice)
 {
@@ -69,8 +70,8 @@ bool zero_lose_masters(struct slice *slice, const char *reason)
     struct catalog *catalog = slice->state->catalog;
     if (catalog_main_dtype(catalog) == DTYPE_F32)
         return true;
-    catalog->masters_lost =
-        arena_format(catalog->arena, slice->loader->error, "%s: %s", slice->folder->path, reason);
+    catalog->masters_lost = arena_format(catalog->arena, slice->loader->error, "In %s, %s",
+                                         path_name(slice->folder->path), reason);
     return catalog->masters_lost != NULL;
 }
 

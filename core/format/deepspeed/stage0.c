@@ -28,12 +28,15 @@ static bool place_optimizer(struct slice *slice, const struct value *optimizer, 
     const struct value *inner = value_get(optimizer, "optimizer_state_dict");
     for (size_t group = 0; group < value_length(groups); group++) {
         const struct value *masters = value_at(groups, group);
-        if (!is_first && !value_integer(value_get(groups_at(inner, group), "moe"), 0))
+        bool has_experts = value_integer(value_get(groups_at(inner, group), "moe"), 0);
+        if (!*are_placed || (!is_first && !has_experts))
             continue;
         for (size_t i = 0; *are_placed && i < (fused ? 1 : value_length(masters)); i++)
             if (!place_master(slice, fused ? masters : value_at(masters, i),
                               zero_state_of(slice, inner, group, i), fused != NULL, (int)group, are_placed))
                 return false;
+        if (!*are_placed && has_experts && slice->stray_masters)
+            return zero_refuse_stray_experts(slice, slice->stray_masters);
     }
     return !groups || zero_add_groups(slice, inner, value_length(groups));
 }
@@ -77,7 +80,7 @@ bool zero_place_stage0(struct slice *slice)
         if (value_is_none(value_get(file.root, "optimizer")) ||
             value_get(value_get(file.root, "optimizer"), "partition_count"))
             return zero_lose_masters(slice,
-                                     "its *_optim_states.pt files, which hold the fp32 masters, are missing");
+                                     "the *_optim_states.pt files, which hold the fp32 masters, are missing");
         if (!place_optimizer(slice, value_get(file.root, "optimizer"), i == 0, &are_placed))
             return false;
     }

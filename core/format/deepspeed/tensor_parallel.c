@@ -3,6 +3,7 @@
 #include "format/deepspeed/zero.h"
 
 #include "base/text.h"
+#include "catalog/sample.h"
 #include "catalog/tiling.h"
 #include "format/replicas.h"
 
@@ -21,7 +22,8 @@ struct joiner {
     struct map rules;
     int64_t vocabulary_size;
     size_t count;
-    const char *name; /* these three are of the tensor at hand */
+    unsigned compared, *differing; /* of the replicated parameters; the second by rank */
+    const char *name;              /* these three are of the tensor at hand */
     bool is_buffer;
     const struct array **slices;
 };
@@ -188,6 +190,37 @@ static const struct array *join_sub_params(struct joiner *joiner, const struct r
     return array_concat(parts.items, parts.count, (unsigned)dimension, loader->arena, loader->error);
 }
 
+/* Copies of a few parameters, such as the norms of attention heads, drift apart in a healthy run. */
+static bool compare_replicas(struct joiner *joiner)
+{
+    enum { MOST_COMPARED = 16 };
+    struct loader *loader = joiner->loader;
+    if (joiner->is_buffer || joiner->compared == MOST_COMPARED || zero_is_stand_in(joiner->slices[0]))
+        return true;
+    joiner->compared++;
+    for (size_t rank = 1; rank < joiner->count; rank++) {
+        bool match;
+        if (!array_starts_match(joiner->slices[0], joiner->slices[rank], loader->read, &match, loader->error))
+            return false;
+        joiner->differing[rank] += !match;
+    }
+    return true;
+}
+
+static bool check_replicas(const struct joiner *joiner)
+{
+    enum { LEAST_COMPARED = 3 };
+    for (size_t rank = 1; joiner->compared >= LEAST_COMPARED && rank < joiner->count; rank++)
+        if (joiner->differing[rank] == joiner->compared) {
+            error_set(
+                joiner->loader->error, ERROR_CORRUPT,
+                "is from another run than the files of mp_rank_%02zu: the weights that they both hold differ",
+                rank);
+            return format_hint_one_save(joiner->loader->error);
+        }
+    return true;
+}
+
 static const struct array *take_one_replica(struct joiner *joiner)
 {
     for (size_t rank = 1; rank < joiner->count; rank++)
@@ -202,6 +235,8 @@ static const struct array *join(struct joiner *joiner, const struct rule *rule)
     struct loader *loader = joiner->loader;
     if (rule->refusal)
         return error_null(loader->error, ERROR_UNSUPPORTED, "cannot be joined: %s", rule->refusal);
+    if (rule->is_replicated && !compare_replicas(joiner))
+        return NULL;
     if (rule->affine_map)
         return join_affine(joiner, rule->affine_map);
     if (rule->is_replicated)
@@ -238,6 +273,8 @@ static bool join_all(struct joiner *joiner, const struct value *info, const stru
     struct error *error = joiner->loader->error;
     struct catalog *whole = catalogs[0];
     if (!read_rules(joiner, info) ||
+        !(joiner->differing =
+              arena_array(&joiner->scratch, joiner->count, sizeof *joiner->differing, error)) ||
         !(joiner->slices = arena_array(&joiner->scratch, joiner->count, sizeof *joiner->slices, error)))
         return false;
     for (size_t rank = 1; rank < joiner->count; rank++)
@@ -257,7 +294,7 @@ static bool join_all(struct joiner *joiner, const struct value *info, const stru
             return error_prefix(error, "%s", tensor->name);
     }
     catalog_refresh_ties(whole);
-    return true;
+    return check_replicas(joiner);
 }
 
 bool zero_join_slices(const struct slice *first, struct catalog **catalogs, size_t count)

@@ -144,14 +144,14 @@ static bool check_against_working_copies(struct masters *masters, const struct f
                       "%s/zero/%s/fp32.pt: differs from the weight in the model file", folder->path,
                       (*each)->name);
             return error_hint(loader->error,
-                              "ds_to_universal.py scrambles a run that used round_robin_gradients. Use the "
-                              "checkpoint that it was made from.");
+                              "Either it is from another step, or ds_to_universal.py scrambled a run that "
+                              "used round_robin_gradients. Use the checkpoint that it was made from.");
         }
     }
     return true;
 }
 
-static bool is_stand_in(const struct array *array)
+bool zero_is_stand_in(const struct array *array)
 {
     while (array->kind == ARRAY_VIEW)
         array = array->view.source;
@@ -163,7 +163,7 @@ static void forget_stand_ins(struct evidence *evidence)
 {
     size_t kept = 0;
     vector_each (replica, &evidence->replicas)
-        if (!is_stand_in(replica->copy))
+        if (!zero_is_stand_in(replica->copy))
             evidence->replicas.items[kept++] = *replica;
     evidence->replicas.count = kept;
 }

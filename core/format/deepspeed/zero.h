@@ -39,6 +39,7 @@ struct slice {
     struct map has_own_values;  /* the names that masters or fragments were found for */
     struct map by_start;        /* the working copies by their first values, once that is needed */
     enum dtype working_dtype;   /* of those values */
+    const char *stray_masters;  /* the file at which the last search by values found none that are equal */
     enum dtype unlisted_dtype;  /* for masters that have no working copy, once that is needed */
     struct map *states;         /* of all slices: what the optimizer keeps beside each part of the masters */
     text_list *universal_names; /* of all slices: the masters to read once those are joined */
@@ -63,8 +64,6 @@ bool zero_version_is_before(const struct slice *slice, unsigned minor, unsigned 
 
 /* optimizer.c */
 bool zero_read_optimizer(struct slice *slice);
-/* Whether the optimizer counts as many steps as the model file does. */
-bool zero_steps_agree(const struct slice *slice);
 /* Adds the groups of `inner` that the catalog does not have yet, and empty ones up to `count`. */
 bool zero_add_groups(struct slice *slice, const struct value *inner, size_t count);
 
@@ -104,6 +103,8 @@ bool zero_find_slots(struct slice *slice, const struct array *flat, uint64_t max
 bool zero_find_slots_by_values(struct slice *slice, const struct array *flat, uint64_t max_padding,
                                const slot_list *mapped, slot_list *slots, bool *is_found);
 bool zero_lose_nameless_masters(struct slice *slice);
+/* For masters of experts, in `path`, that round to no expert file's weights. Returns false. */
+bool zero_refuse_stray_experts(const struct slice *slice, const char *path);
 
 /* experts.c. `slots` has one expert rank's own names, or is NULL if none were saved. */
 bool zero_read_experts(struct slice *slice);
@@ -132,4 +133,6 @@ bool zero_join_slices(const struct slice *first, struct catalog **catalogs, size
 
 /* universal.c */
 bool zero_is_universal(const struct folder *folder);
+/* Whether an array only holds the place of a master that is read once the slices are joined. */
+bool zero_is_stand_in(const struct array *array);
 bool zero_read_universal_masters(const struct slice *first);

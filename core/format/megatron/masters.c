@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "catalog/sample.h"
+#include "format/working_copies.h"
 
 #include <string.h>
 
@@ -89,7 +90,8 @@ static const struct array *unflatten(const struct array *stored, const struct sh
                        loader->arena, loader->error);
 }
 
-static bool check_rounds_to(struct masters *masters, const struct array *master, const struct array *weight)
+static bool check_rounds_to(struct masters *masters, const char *key, const struct array *master,
+                            const struct array *weight)
 {
     struct loader *loader = masters->dcp->loader;
     bool is_match;
@@ -98,11 +100,7 @@ static bool check_rounds_to(struct masters *masters, const struct array *master,
     masters->comparisons_left--;
     if (!array_starts_match(master, weight, loader->read, &is_match, loader->error))
         return false;
-    if (!is_match) {
-        error_set(loader->error, ERROR_CORRUPT, "its fp32 master does not round to it");
-        return error_hint(loader->error, "Check that all the .distcp files are from the same run and step.");
-    }
-    return true;
+    return is_match || working_copies_disagree(key, master, weight, 0, loader->error);
 }
 
 bool masters_find(struct masters *masters, const char *key, const struct array *weight,
@@ -124,5 +122,5 @@ bool masters_find(struct masters *masters, const char *key, const struct array *
     *master = dcp_array(masters->dcp, entry);
     if (*master && true_shape)
         *master = unflatten(*master, &shape, loader);
-    return *master && check_rounds_to(masters, *master, weight);
+    return *master && check_rounds_to(masters, key, *master, weight);
 }

@@ -183,9 +183,8 @@ static bool load_weights(struct reader *reader)
     catalog->ranks = dcp->ranks;
     if (catalog_main_dtype(catalog) == DTYPE_F32)
         catalog->masters_lost = NULL;
-    struct disagreement found;
-    return dcp_check_items(dcp) && working_copies_compare(loader, false, &found) &&
-           working_copies_refuse(&found, loader->error) && megatron_derive_config(&reader->settings, loader);
+    return dcp_check_items(dcp, true) && working_copies_check(loader, false) &&
+           megatron_derive_config(&reader->settings, loader);
 }
 
 static bool load(struct loader *loader, const struct folder *folder)

@@ -67,7 +67,7 @@ bool dcp_read_optimizer(struct dcp *dcp, struct loader *loader, const struct val
     return optimizer_state_excuse(loader,
                                   dcp_check_files(dcp) &&
                                       optimizer_state_read_named(loader, optimizer, read_state_tensor, dcp) &&
-                                      read_flat_state(dcp, optimizer) && dcp_check_items(dcp));
+                                      read_flat_state(dcp, optimizer) && dcp_check_items(dcp, false));
 }
 
 static bool read_optimizer(struct dcp *dcp, const struct value *root)
@@ -126,7 +126,7 @@ static bool load(struct loader *loader, const struct folder *folder)
         text_after(path_name(folder->path), "pytorch_model_fsdp") ? "FSDP sharded state dict" : "DCP";
     loader->catalog->ranks = dcp.ranks;
     loader->catalog->step = find_step(&dcp, root);
-    return dcp_check_items(&dcp) && dcp_check_steps(&dcp) && nested_note_others(loader, &model) &&
+    return dcp_check_items(&dcp, true) && dcp_check_steps(&dcp) && nested_note_others(loader, &model) &&
            read_optimizer(&dcp, root);
 }
 

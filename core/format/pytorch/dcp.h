@@ -75,7 +75,7 @@ const struct array *dcp_chunk_array(const struct dcp_chunk *chunk, enum dtype dt
 const struct value *dcp_value(struct dcp *dcp, const struct dcp_entry *entry);
 
 /* Call after the last dcp_array: opens now the items that are most likely to disagree with the metadata. */
-bool dcp_check_items(struct dcp *dcp);
+bool dcp_check_items(struct dcp *dcp, bool are_weights);
 /* Fails if the optimizer's counts show that some data files are from another step. Call after
  * dcp_check_files. */
 bool dcp_check_steps(struct dcp *dcp);

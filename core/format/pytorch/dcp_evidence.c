@@ -4,6 +4,7 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "catalog/sample.h"
+#include "format/rank_traces.h"
 
 #include <string.h>
 
@@ -13,7 +14,8 @@ enum { LEAST_STEP_COUNTS = 4 };
 
 struct witnesses {
     struct dcp *dcp;
-    uint64_t *fingerprints; /* by file; 0 if it has none */
+    VECTOR(const struct dcp_file *) files;
+    rank_trace_list traces; /* of those */
 };
 
 static bool open_item(void *context, size_t index, struct error *error)
@@ -28,76 +30,32 @@ static bool open_witness(void *context, size_t index, struct error *error)
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     const struct witnesses *witnesses = context;
     const struct dcp *dcp = witnesses->dcp;
-    const struct dcp_file *file = dcp->files.items[index];
-    if (!file->witness)
-        return true;
+    const struct dcp_file *file = witnesses->files.items[index];
     enum dtype dtype = dtype_parse(file->witness_entry->dtype_name, SPELLING_TORCH);
     const struct array *item = dcp_chunk_array(file->witness, dtype, &scratch, error);
     if (!item || !(item = item->deferred.resolve(item, error)))
         return false;
     return dcp->is_per_rank || strstr(file->witness_entry->key, "expert") ||
-           array_fingerprint(item, dcp->loader->read, &witnesses->fingerprints[index], error);
+           array_fingerprint(item, dcp->loader->read, &witnesses->traces.items[index].fingerprint, error);
 }
 
-static bool check_not_copy(const struct file *file, const struct file *other, struct error *error)
-{
-    enum { WINDOWS = 64, WINDOW_BYTES = 4096 };
-    uint8_t bytes[2][WINDOW_BYTES];
-    size_t size = min_u64(WINDOW_BYTES, file->size);
-    for (uint64_t i = 0; i < WINDOWS; i++) {
-        uint64_t offset = (file->size - size) / (WINDOWS - 1) * i;
-        if (!file_read(file, offset, size, bytes[0], error) ||
-            !file_read(other, offset, size, bytes[1], error))
-            return false;
-        if (memcmp(bytes[0], bytes[1], size) != 0)
-            return true;
-    }
-    error_set(error, ERROR_CORRUPT, "%s: is a copy of %s, so one rank's weights are lost", file->path,
-              other->path);
-    return format_hint_one_save(error);
-}
-
-/* A slip makes a pair. Where more files are alike, the ranks were filled alike. */
-static bool check_pairs(struct dcp *dcp, const uint64_t *fingerprints)
+bool dcp_check_items(struct dcp *dcp, bool are_weights)
 {
     struct error *error = dcp->loader->error;
-    struct map by_print = { 0 };
-    VECTOR(struct alike {
-        const struct file *files[2];
-        size_t count;
-    } *) kinds = { 0 };
-    for (size_t i = 0; i < dcp->files.count; i++) {
-        const struct file *file = dcp->files.items[i]->file;
-        if (!fingerprints[i])
-            continue;
-        const char *key =
-            arena_format(&dcp->scratch, error, "%" PRIx64 " %" PRIx64, fingerprints[i], file->size);
-        struct alike *alike = key ? map_get(&by_print, key) : NULL;
-        if (!alike && (!key || !(alike = arena_new(&dcp->scratch, struct alike, error)) ||
-                       !map_put(&by_print, &dcp->scratch, key, alike, error) ||
-                       !vector_push(&dcp->scratch, &kinds, alike, error)))
+    struct witnesses witnesses = { .dcp = dcp };
+    vector_each (file, &dcp->files)
+        if ((*file)->witness && !(vector_push(&dcp->scratch, &witnesses.files, *file, error) &&
+                                  vector_push(&dcp->scratch, &witnesses.traces,
+                                              ((struct rank_trace){ (*file)->file, 0 }), error)))
             return false;
-        alike->files[alike->count++ % 2] = file;
-    }
-    vector_each (alike, &kinds)
-        if ((*alike)->count == 2 && !check_not_copy((*alike)->files[1], (*alike)->files[0], error))
-            return false;
-    return true;
-}
-
-bool dcp_check_items(struct dcp *dcp)
-{
-    struct error *error = dcp->loader->error;
-    struct witnesses witnesses = { dcp,
-                                   arena_array(&dcp->scratch, dcp->files.count, sizeof(uint64_t), error) };
-    if (!witnesses.fingerprints || !parallel_run(dcp->to_check.count, IO_THREADS, open_item, dcp, error) ||
-        !parallel_run(dcp->files.count, IO_THREADS, open_witness, &witnesses, error) ||
-        !check_pairs(dcp, witnesses.fingerprints))
+    if (!parallel_run(dcp->to_check.count, IO_THREADS, open_item, dcp, error) ||
+        !parallel_run(witnesses.files.count, IO_THREADS, open_witness, &witnesses, error))
         return false;
     dcp->to_check.count = 0;
     vector_each (file, &dcp->files)
         (*file)->witness = NULL;
-    return true;
+    return rank_traces_check_copies(&witnesses.traces, error) &&
+           (!are_weights || rank_traces_note_times(&witnesses.traces, dcp->loader->catalog, error));
 }
 
 struct step_count {
@@ -142,6 +100,11 @@ static bool list_counts(struct step_search *search)
                 return false;
         }
     }
+    size_t kept = 0;
+    vector_each (steps, &search->files)
+        if ((*steps)->counts.count >= LEAST_STEP_COUNTS)
+            search->files.items[kept++] = *steps;
+    search->files.count = kept;
     return true;
 }
 
@@ -202,8 +165,7 @@ bool dcp_check_steps(struct dcp *dcp)
         return false;
     const struct file_steps *other = find_other_step(&search, 1) ? find_other_step(&search, SIZE_MAX) : NULL;
     const struct file_steps *first = other ? search.files.items[0] : NULL;
-    if (!other || first->counts.count < LEAST_STEP_COUNTS || other->counts.count < LEAST_STEP_COUNTS ||
-        !shares_parameter(dcp, other, first->file))
+    if (!other || !shares_parameter(dcp, other, first->file))
         return true;
     error_set(dcp->loader->error, ERROR_CORRUPT,
               "%s: is from the optimizer's step %" PRId64 ", but %s is from step %" PRId64,

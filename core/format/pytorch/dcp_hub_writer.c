@@ -1,7 +1,9 @@
 /* DCP's Hugging Face writer: safetensors files of boxes, with no record of whole shapes. */
 #include "base/text.h"
+#include "catalog/sample.h"
 #include "catalog/tiling.h"
 #include "container/safetensors.h"
+#include "format/rank_traces.h"
 #include "format/replicas.h"
 #include "format/state_dict.h"
 
@@ -20,6 +22,7 @@ struct collector {
     struct arena *scratch;
     VECTOR(struct pieces *) tensors;
     struct map by_name;
+    rank_trace_list traces;
 };
 
 static bool probe(const struct folder *folder)
@@ -54,7 +57,17 @@ static bool add_file(struct collector *collector, const char *path)
     vector_each (entry, &header.entries)
         if (!add_piece(collector, entry))
             return false;
-    return true;
+    const struct stored_tensor *largest = NULL;
+    vector_each (entry, &header.entries)
+        largest = largest && shape_count(&largest->shape) >= shape_count(&entry->tensor.shape)
+                      ? largest
+                      : &entry->tensor;
+    if (!largest)
+        return true;
+    struct rank_trace trace = { .file = largest->blob.file };
+    const struct array *values = array_stored(largest, collector->scratch, loader->error);
+    return values && array_fingerprint(values, loader->read, &trace.fingerprint, loader->error) &&
+           vector_push(collector->scratch, &collector->traces, trace, loader->error);
 }
 
 /* A rank skips a file that it has nothing for, but some rank writes each. */
@@ -96,6 +109,9 @@ static bool load(struct loader *loader, const struct folder *folder)
     vector_each (entry, &folder->whole->entries)
         if (text_match(entry->name, pattern, NULL) && !add_file(&collector, entry->path))
             return false;
+    if (!rank_traces_check_copies(&collector.traces, loader->error) ||
+        !rank_traces_note_times(&collector.traces, loader->catalog, loader->error))
+        return false;
     vector_each (each, &collector.tensors) {
         const struct pieces *pieces = *each;
         const struct array *values = array_from_boxes(pieces->boxes.items[0].values->dtype, &pieces->shape,

@@ -191,12 +191,21 @@ static bool read_places(struct dcp *dcp, const struct dcp_records *records, cons
     return true;
 }
 
-/* Before any is stored, so that a short pickle that repeats one list is refused at once. */
-static bool count_pieces(struct dcp *dcp, const struct dcp_records *records, const struct value *entries)
+/* Before any is stored. A short pickle can name one run of records again and again, but a real one spends
+ * dozens of bytes on each piece. */
+static bool count_pieces(struct dcp *dcp, const struct dcp_records *records, const struct value *entries,
+                         const struct value *places)
 {
-    for (size_t i = 0; i < value_pairs(entries) && dcp->pieces <= MAX_PIECES; i++)
-        dcp->pieces += count_chunks(records, value_get(value_item(entries, i), "chunks"));
-    return format_check_pieces(dcp->pieces, dcp->loader->error);
+    uint64_t chunk_count = 0, place_count = 0;
+    for (size_t i = 0; i < value_pairs(entries) && chunk_count <= MAX_PIECES; i++)
+        chunk_count += count_chunks(records, value_get(value_item(entries, i), "chunks"));
+    for (size_t i = 0; i < value_pairs(places); i++) {
+        const struct record_run *run = dcp_records_run(records, value_key(places, i));
+        place_count += run ? run->places.count : 1;
+    }
+    return format_check_pieces(dcp->pieces += chunk_count, dcp->loader->error) &&
+           (chunk_count + place_count <= records->file_size ||
+            error_set(dcp->loader->error, ERROR_CORRUPT, "lists more pieces than it has bytes"));
 }
 
 static bool read_tables(struct dcp *dcp, const struct dcp_records *records)
@@ -209,7 +218,7 @@ static bool read_tables(struct dcp *dcp, const struct dcp_records *records)
     const struct value *places = value_get(metadata, "storage_data");
     if (!value_is_dict(entries) || !value_is_dict(places))
         return error_set(error, ERROR_CORRUPT, "is not the metadata of a distributed checkpoint");
-    if (!format_check_tensors(value_pairs(entries), error) || !count_pieces(dcp, records, entries))
+    if (!format_check_tensors(value_pairs(entries), error) || !count_pieces(dcp, records, entries, places))
         return false;
     for (size_t i = 0; i < value_pairs(entries); i++) {
         const char *key = value_text(value_key(entries, i));

@@ -263,6 +263,7 @@ static bool skim_record(struct skimmer *skimmer)
     else
         return false;
     skimmer->in = trial.in;
+    skimmer->top = (struct atom){ 0 };
     skimmer->memo_count = trial.memo_count;
     return true;
 }
@@ -338,7 +339,7 @@ static bool skim(struct skimmer *skimmer)
             continue;
         if (skimmer->has_failed || !take_token(skimmer, &token))
             return false;
-        if (token.opcode < MARK)
+        if (token.opcode < MARK || (!skimmer->rest.count && token.opcode != PROTO))
             break; /* it is no pickle, and the parser will say so */
         if (token.opcode != FRAME && !(end_run(skimmer) && copy_token(skimmer, &token)))
             return false;
@@ -365,7 +366,7 @@ bool dcp_records_read(struct dcp_records *records, const struct file *file, stru
                                    .error = error,
                                    .is_fetched = is_fetched,
                                    .records = records };
-        *records = (struct dcp_records){ 0 };
+        *records = (struct dcp_records){ .file_size = file->size };
         if (!skim(&skimmer))
             return false;
         struct cursor rest = { skimmer.rest.items, skimmer.rest.count };

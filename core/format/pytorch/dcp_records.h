@@ -34,6 +34,7 @@ const struct shape *shape_pool_add(struct shape_pool *pool, const struct shape *
 struct dcp_records {
     const struct value *root; /* which still has every object that is unusual or referred to twice */
     VECTOR(struct record_run) runs;
+    uint64_t file_size;
 };
 
 bool dcp_records_read(struct dcp_records *records, const struct file *file, struct shape_pool *shapes,

@@ -101,6 +101,7 @@ static bool read_optimizer(struct expander *expander, const struct value *optimi
 static bool no_shape(struct expander *expander, const char *what, const char *obstacle)
 {
     struct loader *loader = expander->loader;
+    obstacle = loader->catalog->state_lost ? loader->catalog->state_lost : obstacle;
     error_set(loader->error, ERROR_UNSUPPORTED,
               "LOCAL_STATE_DICT saves no shapes, and %s gives those of %s%s%s",
               loader->base ? "neither optimizer_0 nor the base model" : "no optimizer state", what,

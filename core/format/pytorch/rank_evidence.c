@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "catalog/origin.h"
 #include "catalog/sample.h"
+#include "format/rank_traces.h"
 
 enum { SAMPLED_MATRICES = 12 };
 
@@ -132,8 +133,21 @@ static bool check_schedules(const struct rank_merger *merger, struct arena *scra
     return true;
 }
 
+static bool note_times(const struct rank_merger *merger, struct arena *scratch)
+{
+    struct loader *loader = merger->state.loader;
+    rank_trace_list traces = { 0 };
+    vector_each (path, &merger->family.paths) {
+        struct rank_trace trace = { .file = file_open(loader->files, *path, loader->error) };
+        if (!trace.file || !vector_push(scratch, &traces, trace, loader->error))
+            return false;
+    }
+    return rank_traces_note_times(&traces, loader->catalog, loader->error);
+}
+
 bool rank_evidence_check(const struct rank_merger *merger)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    return check_replicas(merger, &scratch) && check_schedules(merger, &scratch);
+    return check_replicas(merger, &scratch) && check_schedules(merger, &scratch) &&
+           note_times(merger, &scratch);
 }

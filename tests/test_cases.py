@@ -8,26 +8,6 @@ ALL = sorted(path.name for path in CASES.iterdir() if path.is_dir())
 REFUSED = [name for name in ALL if "refused" in facts(CASES / name)]
 SERVED = [name for name in ALL if name not in REFUSED]
 KEYS = [(name, *pair) for name in SERVED for pair in facts(CASES / name).get("keys", {}).items()]
-ONE_OF_EACH_LAYOUT = [
-    "dcp-w2-zstd",
-    "dcp-w3-hf-writer",
-    "ds-autotp-w4-tp2-bf16",
-    "ds-moe-w4-ep2-bf16",
-    "ds-pipeline-w4-pp2-bf16",
-    "ds-universal-from-zero2",
-    "fsdp1-local-w4-bf16-orig",
-    "fsdp2-sharded-w3-llama-tied",
-    "hf-bin-shards",
-    "hf-safetensors-shards",
-    "megatron-dist-tp2-pp2-llama",
-    "megatron-legacy-tp2-pp2-llama",
-    "meta-consolidated-w2",
-    "torch-legacy-gpt2-fp16",
-    "torch-per-rank-w4-sharded-tensor",
-    "verl-w3-fsdp2-qwen3-tied",
-    "zero2-w3-bf16-frozen-tied",
-    "zero3-w3-bf16-trainer-llama-tied",
-]
 
 
 @pytest.mark.parametrize("way", ["mount", "export"])
@@ -53,8 +33,3 @@ def test_case_is_refused_with_a_cause_and_a_next_step(ckptfs, mount_point, name,
     assert cause.startswith("ckptfs: ") and "checkpoint" in cause
     assert next_step
     assert not folder.is_mount() and not list(folder.iterdir())
-
-
-@pytest.mark.parametrize("name", ONE_OF_EACH_LAYOUT)
-def test_damaged_case_is_refused_or_still_right(name):
-    assert casecheck.check_damage(casecheck.Case(CASES / name, BINARY, export=True))

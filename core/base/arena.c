@@ -30,17 +30,11 @@ void arena_destroy(struct arena *arena)
     *arena = (struct arena){ 0 };
 }
 
-static void *no_memory(struct error *error)
-{
-    error_record_no_memory(error);
-    return NULL;
-}
-
 static char *add_block(struct arena *arena, size_t size, struct error *error)
 {
     struct arena_block *block = calloc(1, sizeof *block + size);
     if (!block)
-        return no_memory(error);
+        return error_null_no_memory(error);
     block->previous = arena->blocks;
     arena->blocks = block;
     arena->total += size;
@@ -51,7 +45,7 @@ void *arena_array(struct arena *arena, size_t count, size_t size, struct error *
 {
     size_t bytes;
     if (__builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2)
-        return no_memory(error);
+        return error_null_no_memory(error);
 #ifdef HAS_ADDRESS_SANITIZER
     /* The sanitizer sees an overrun only at the end of a block. */
     if (bytes)
@@ -96,7 +90,7 @@ char *arena_format(struct arena *arena, struct error *error, const char *format,
     int size = vsnprintf(short_text, sizeof short_text, format, arguments);
     va_end(arguments);
     if (size < 0)
-        return no_memory(error);
+        return error_null_no_memory(error);
     if ((size_t)size < sizeof short_text)
         return arena_string(arena, short_text, (size_t)size, error);
     char *text = arena_array(arena, 1, (size_t)size + 1, error);

@@ -184,6 +184,12 @@ cJSON *json_load(struct file_set *files, const char *path, struct error *error)
     return json;
 }
 
+cJSON *json_copy(const cJSON *json, struct error *error)
+{
+    cJSON *copy = cJSON_Duplicate(json, true);
+    return copy || !json ? copy : error_null_no_memory(error);
+}
+
 void json_free(cJSON **json)
 {
     cJSON_Delete(*json);
@@ -223,9 +229,14 @@ static bool not_added(cJSON *item, struct error *error)
 
 bool json_set(cJSON *object, const char *key, cJSON *item, struct error *error)
 {
-    if (!json_get(object, key))
+    cJSON *old = json_get(object, key);
+    if (!old || !item)
         return json_add(object, key, item, error);
-    return cJSON_ReplaceItemInObjectCaseSensitive(object, key, item) || not_added(item, error);
+    /* cJSON's own replacing loses the key, and says nothing, if it cannot copy it. */
+    char *its_key = item->string;
+    item->string = old->string;
+    old->string = its_key;
+    return cJSON_ReplaceItemViaPointer(object, old, item);
 }
 
 bool json_add(cJSON *object, const char *key, cJSON *item, struct error *error)
@@ -289,8 +300,8 @@ const char *json_print(const cJSON *json, bool is_indented, struct arena *arena,
 {
     char *text = is_indented ? cJSON_Print(json) : cJSON_PrintUnformatted(json);
     if (!text)
-        error_record_no_memory(error);
-    const char *copy = text ? arena_format(arena, error, "%s%s", text, is_indented ? "\n" : "") : NULL;
+        return error_null_no_memory(error);
+    const char *copy = arena_format(arena, error, "%s%s", text, is_indented ? "\n" : "");
     cJSON_free(text);
     return copy;
 }

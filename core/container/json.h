@@ -13,6 +13,8 @@ enum { JSON_MAX_NESTING = 100, JSON_FREE_VALUES = 1 << 20 };
 /* The caller owns the result. */
 cJSON *json_parse(const char *text, size_t size, struct error *error);
 cJSON *json_load(struct file_set *files, const char *path, struct error *error);
+/* NULL gives NULL. */
+cJSON *json_copy(const cJSON *json, struct error *error);
 /* For CLEANUP. */
 void json_free(cJSON **json);
 

@@ -58,7 +58,7 @@ bool value_bounds_too_deep(struct error *error)
 
 bool value_bounds_check(struct value *root, size_t pickle_bytes, struct error *error)
 {
-    float most = FREE_WEIGHT + WEIGHT_PER_PICKLE_BYTE * (float)pickle_bytes;
+    float most = (float)FREE_WEIGHT + WEIGHT_PER_PICKLE_BYTE * (float)pickle_bytes;
     bool is_too_deep = false;
     float weight = weigh(root, 1, &is_too_deep);
     if (is_too_deep)

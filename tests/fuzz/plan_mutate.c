@@ -79,7 +79,7 @@ static size_t renumber(uint8_t *text, size_t size, size_t most)
     for (size_t tries = size, at = below(size + 1); tries-- && size + length <= most; at++)
         if (text[at %= size] >= '0' && text[at] <= '9') {
             memmove(text + at + length, text + at + 1, size - at - 1);
-            memcpy(text + at, number, length);
+            mempcpy(text + at, number, length);
             return size + length - 1;
         }
     return size;
@@ -197,16 +197,17 @@ static void invent(struct edit *edit, bool keeps_place, struct specimen *specime
 size_t plan_mutate(struct plan *plan, size_t count, struct specimen *specimen, struct specimen *donor)
 {
     size_t way = below(16);
-    struct edit *some = count ? &plan->edits[below(count)] : NULL;
+    struct edit *some = &plan->edits[count ? below(count) : 0];
     if (way == 0) {
         PICK(plan->options) = (uint8_t)random();
-    } else if (some && (way < 4 || count == MOST_EDITS)) {
+    } else if (count && (way < 4 || count == MOST_EDITS)) {
         *some = plan->edits[--count];
-    } else if (some && way < 10) {
+    } else if (count && way < 10) {
         invent(some, way < 6, specimen, donor);
     } else {
-        plan->edits[count] = some ? *some : (struct edit){ 0 };
-        invent(&plan->edits[count++], some && way == 10, specimen, donor);
+        plan->edits[count] = *some;
+        invent(&plan->edits[count], count && way == 10, specimen, donor);
+        count++;
     }
     return count;
 }

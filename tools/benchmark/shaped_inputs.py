@@ -100,7 +100,7 @@ def save_like_megatron(out: Path) -> Weights:
     def stacked(module: str) -> torch.Tensor:
         return torch.stack([hub[f"model.layers.{layer}.{module}.weight"] for layer in range(config.num_hidden_layers)])
 
-    groups = [stacked(f"self_attn.{each}_proj").unflatten(1, (config.num_key_value_heads, -1)) for each in "qkv"]
+    groups = [torch.unflatten(stacked(f"self_attn.{each}_proj"), 1, (config.num_key_value_heads, -1)) for each in "qkv"]
     padding = -config.vocab_size % (MEGATRON_RANKS * 128)
     cut = {
         "embedding.word_embeddings.weight": (hub["model.embed_tokens.weight"], 0),

@@ -146,7 +146,7 @@ bool cpu_read_fold(const struct array *array, uint64_t first, uint64_t count, vo
         min_u64(BAND_ELEMENTS, BAND_FACTOR_FLOATS / fold->rank * min_u64(fold->columns, BAND_ELEMENTS));
     /* Where the elements are of one size, each is replaced where it lies. */
     char *buffer = size == base_size ? NULL : malloc(min_u64(count, most) * base_size);
-    bool is_good = buffer || size == base_size || error_set(error, ERROR_SYSTEM, "out of memory");
+    bool is_good = buffer || size == base_size || error_no_memory(error);
     for (uint64_t done = 0; is_good && done < count; done += most) {
         char *band_out = (char *)out + done * size;
         is_good = fold_band(array, first + done, min_u64(count - done, most), buffer ? buffer : band_out,

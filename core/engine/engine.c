@@ -111,7 +111,7 @@ bool engine_start(struct engine *engine, const struct engine_settings *settings,
                                .threads = settings->threads,
                                .prebuilder = prebuilder_new(build_range, engine, settings->threads, error) };
     if (!engine->held_gpus || !engine->prebuilder)
-        return error_set(error, ERROR_SYSTEM, "out of memory");
+        return error_no_memory(error);
     return settings->device != ENGINE_CUDA ||
            (engine->gpu = engine_open_gpu(engine, settings->cuda_index, error));
 }

@@ -23,7 +23,7 @@ static bool read_factor(const struct fold *fold, bool is_up, uint64_t first, uin
     uint64_t rank = fold->rank, inputs = down->count / rank;
     *block = (struct factor_block){ calloc(room * rank, sizeof(float)), is_up ? rank : 1, is_up ? 1 : room };
     if (!block->values)
-        return error_set(error, ERROR_SYSTEM, "out of memory");
+        return error_no_memory(error);
     if (is_up)
         return cpu_read(fold->update.up, first * rank, count * rank, block->values, error);
     if (count == inputs && count == room)

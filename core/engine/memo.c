@@ -112,7 +112,7 @@ const float *memo_acquire(struct memo_key key, size_t count, memo_maker *make, c
 {
     struct block *block = claim(&key, count);
     if (!block)
-        return error_null(error, ERROR_SYSTEM, "out of memory");
+        return error_null_no_memory(error);
     return block->is_made ? block->values : settle(block, make(context, key.index, block->values, error));
 }
 

@@ -36,7 +36,7 @@ struct prebuilder *prebuilder_new(prebuild_function *build, const void *context,
 {
     struct prebuilder *prebuilder = malloc(sizeof *prebuilder);
     if (!prebuilder)
-        return error_null(error, ERROR_SYSTEM, "out of memory");
+        return error_null_no_memory(error);
     *prebuilder = (struct prebuilder){ .build = build,
                                        .context = context,
                                        .most_builders = (unsigned)min_u64(threads - 1, MAX_BUILDERS),

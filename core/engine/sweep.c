@@ -49,7 +49,7 @@ static bool work_through(void *context, size_t index, struct error *error)
 {
     struct sweep *sweep = context;
     struct sweep_worker worker = { .buffer = aligned_alloc(4096, SWEEP_BUFFER_BYTES) };
-    bool is_good = worker.buffer || error_set(error, ERROR_SYSTEM, "out of memory");
+    bool is_good = worker.buffer || error_no_memory(error);
     for (uint64_t chunk; take_chunk(sweep, &sweep->shares[index], !is_good, &chunk);)
         is_good = sweep->job(sweep->context, chunk, &worker, error);
     free(worker.buffer);

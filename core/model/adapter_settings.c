@@ -82,7 +82,7 @@ static bool infer(struct model *model, struct adapter *adapter, const struct cat
     if (verl && !load(model, adapter, verl, error))
         return false;
     if (!verl && !(adapter->settings = cJSON_CreateObject()))
-        return error_set(error, ERROR_SYSTEM, "out of memory");
+        return error_no_memory(error);
     return json_set(adapter->settings, "base_model_name_or_path", json_create_text(base), error) &&
            adapter_infer_settings(adapter, catalog, error);
 }

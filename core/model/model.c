@@ -103,7 +103,7 @@ static bool fill_from_base(struct model *model, struct error *error)
     const char *path = model->base ? folder_file(model->base_folder, "config.json") : NULL;
     CLEANUP(json_free)
     cJSON *config =
-        path ? json_load(&model->files, path, &ignored) : cJSON_Duplicate(model->likely_config, true);
+        path ? json_load(&model->files, path, &ignored) : json_copy(model->likely_config, &ignored);
     struct base_model base = { model->base, config };
     return model->adapter ? model_fill_adapted(model, &base, error)
                           : transform_fill(model->trained, &base, error);

@@ -21,9 +21,9 @@ struct catalog *view_cast(struct view_request *request, const struct catalog *ca
 
 bool view_add_config(struct model *model, const struct view_request *request, struct error *error)
 {
-    CLEANUP(json_free) cJSON *config = cJSON_Duplicate(model->config, true);
+    CLEANUP(json_free) cJSON *config = json_copy(model->config, error);
     if (!config)
-        return !model->config || error_set(error, ERROR_SYSTEM, "out of memory");
+        return !model->config;
     return config_finish(config, request->shown, request->precision.kind == PRECISION_MASTER, error) &&
            node_add_text(request->folder, "config.json", json_print(config, true, &model->arena, error),
                          &model->arena, error);

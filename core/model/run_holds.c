@@ -156,7 +156,7 @@ struct run_hold *run_holds_open(struct run_holds *holds, pid_t process, const st
         return NULL;
     struct run_hold *hold = find_or_add(holds, process, file->slot);
     if (!hold || (is_shard(&file->node) && !take_shard(hold, file)))
-        return error_null(error, ERROR_SYSTEM, "out of memory");
+        return error_null_no_memory(error);
     /* Only the first small file counts, or a process that polls one would never see a link move. */
     if (!hold->has_read)
         extend(hold, READING_SECONDS);

@@ -30,7 +30,7 @@ struct run_slot *run_slot_new(const struct run_checkpoint *checkpoint, const str
     char *path = slot ? strdup(checkpoint->entry->path) : NULL;
     if (!path) {
         free(slot);
-        return error_null(error, ERROR_SYSTEM, "out of memory");
+        return error_null_no_memory(error);
     }
     struct run_node like = { .view = root->view,
                              .slot = slot,
@@ -64,7 +64,7 @@ static struct model *open_model(const char *path, const struct ckptfs_options *o
 {
     struct model *model = malloc(sizeof *model);
     if (!model)
-        return error_null(error, ERROR_SYSTEM, "out of memory");
+        return error_null_no_memory(error);
     if (!model_open(model, path, options, error) ||
         (!model->root && !error_set(error, ERROR_UNSUPPORTED, "%s: is itself a run of checkpoints", path)))
         discard(&model);

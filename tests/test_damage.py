@@ -42,17 +42,19 @@ MIXES = "another step", "another run"
 
 # What leaves no trace, as ckptfs-formats(7) lists it: the case, the file, and the harms.
 UNSEEN = [
-    ("[df]*", "*.distcp", MIXES),
+    ("[df]*", "*.distcp", [*MIXES, "swapped"]),
     ("megatron-dist-moe-*", "*.distcp", MIXES),
     ("megatron-dist-tp2-*-llama*", "*.distcp", MIXES),
+    ("megatron-legacy-pp2-*", "*.pt", MIXES),  # whose iteration `retrain` does not find
     ("*", "*model-*-of-*", MIXES),
+    ("hf-dtypes", "*", MIXES),
     ("fsdp1-*", "pytorch_model_fsdp*.bin", MIXES),
     ("torch-per-rank-w[346]-[ds]*", "*.pt", MIXES),
     ("verl-w[23]-*", "model_*.pt", MIXES),
     ("torch-[dlnvz]*", "*", MIXES),  # one file, which is whole
     ("torch-p[ar]*", "*", MIXES),
     ("zero0-w2-*", "*", MIXES),
-    ("zero2-*-v0.[34]", "mp_rank_00_model_states.pt", MIXES),
+    ("zero[12]-*-v0.[345]", "mp_rank_00_model_states.pt", MIXES),
     ("*zero3*", "*.pt", ["another run"]),
     ("zero3-w1-*", "*.pt", MIXES),
     ("zero3-*-v0.6", "*optim_states.pt", ["swapped"]),

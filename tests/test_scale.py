@@ -51,7 +51,7 @@ def instructions(checkpoint, scratch):
     [
         (models.llama_70b, (4, 128), (4, 1280)),
         (models.llama_70b, (20, 16), (200, 16)),
-        (small_experts, (9, 8), (90, 8)),
+        (small_experts, (11, 8), (83, 8)),
     ],
     ids=["ranks", "layers", "layers of experts"],
 )

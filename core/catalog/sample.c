@@ -64,7 +64,7 @@ bool array_starts_match(const struct array *array, const struct array *other, ar
 
 bool array_fingerprint(const struct array *array, array_reader *read, uint64_t *print, struct error *error)
 {
-    enum { MOST_ELEMENTS = 64, LEAST_CHANGES = 12 };
+    enum { MOST_ELEMENTS = 64, LEAST_CHANGES = 5 };
     uint8_t bytes[MOST_ELEMENTS * sizeof(uint64_t)];
     size_t count = min_u64(array->count, MOST_ELEMENTS), width = dtype_size(array->dtype), changes = 0;
     if (!read(array, (array->count - count) / 2, count, bytes, error))

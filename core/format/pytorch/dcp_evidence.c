@@ -35,7 +35,10 @@ static bool open_witness(void *context, size_t index, struct error *error)
     const struct array *item = dcp_chunk_array(file->witness, dtype, &scratch, error);
     if (!item || !(item = item->deferred.resolve(item, error)))
         return false;
-    return dcp->is_per_rank || strstr(file->witness_entry->key, "expert") ||
+    const struct dcp_entry *entry = file->witness_entry;
+    bool may_be_replica =
+        dcp->is_per_rank && entry->chunks.count * item->count >= 2 * shape_count(&entry->shape);
+    return may_be_replica || strstr(entry->key, "expert") ||
            array_fingerprint(item, dcp->loader->read, &witnesses->traces.items[index].fingerprint, error);
 }
 

@@ -317,7 +317,7 @@ static bool read_verl(struct reader *reader, const struct rank_merger *model, co
         return false;
 
     bool are_known = groups_count(optimizer) == 1 && listed == reader->positions.count && listed &&
-                     reader->positions.items[0].count;
+                     reader->positions.items && reader->positions.items[0].count;
     if (groups_count(optimizer) == 1 && (are_known || is_fsdp1)) {
         vector_each (pieces, &model->sharded)
             (*pieces)->tensor->group = 0;

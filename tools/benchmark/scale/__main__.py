@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from ..report import progress, verdict
+from ..report import progress
 from .measures import FAMILIES, Cost, make, measure_mount
 from .models import Model, deepseek_671b, llama_70b
 
@@ -41,7 +41,7 @@ def measure(options: argparse.Namespace, family: str, name: str) -> list[str]:
     ratios = [f"{cost.seconds / best_cost(options, family, *each).seconds:.1f}x" for each in smaller] or ["", ""]
     is_met = cost.seconds <= most.seconds and cost.peak_mib <= most.peak_mib
     figures = f"{cost.seconds:.2f} s", f"{cost.peak_mib:.0f} MiB", f"≤ {most.seconds:g} s, {most.peak_mib:g} MiB"
-    return [family, name, str(ranks), *figures, verdict(is_met), *ratios]
+    return [family, name, str(ranks), *figures, "met" if is_met else "**missed**", *ratios]
 
 
 def main() -> None:

@@ -73,9 +73,11 @@ const struct array *array_stored(const struct stored_tensor *tensor, struct aren
                : array;
 }
 
-static const struct array *new_deferred(enum dtype dtype, const struct shape *shape, unsigned depth,
-                                        array_resolver *resolve, void *context, struct arena *arena,
-                                        struct error *error)
+enum { DEPTH_OF_STORED_TENSOR = 3 };
+
+static struct array *new_deferred(enum dtype dtype, const struct shape *shape, unsigned depth,
+                                  array_resolver *resolve, void *context, struct arena *arena,
+                                  struct error *error)
 {
     struct array *array = new_array(ARRAY_DEFERRED, dtype, shape, depth, arena, error);
     if (array) {
@@ -88,8 +90,17 @@ static const struct array *new_deferred(enum dtype dtype, const struct shape *sh
 const struct array *array_deferred(enum dtype dtype, const struct shape *shape, array_resolver *resolve,
                                    void *context, struct arena *arena, struct error *error)
 {
-    enum { DEPTH_OF_STORED_TENSOR = 3 };
     return new_deferred(dtype, shape, DEPTH_OF_STORED_TENSOR, resolve, context, arena, error);
+}
+
+const struct array *array_archived(const struct blob *archive, enum dtype dtype, const struct shape *shape,
+                                   array_resolver *resolve, void *context, struct arena *arena,
+                                   struct error *error)
+{
+    struct array *array = new_deferred(dtype, shape, DEPTH_OF_STORED_TENSOR, resolve, context, arena, error);
+    if (array)
+        array->deferred.archive = archive;
+    return array;
 }
 
 const struct array *array_deferred_like(const struct array *like, enum dtype dtype, array_resolver *resolve,

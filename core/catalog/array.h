@@ -66,6 +66,7 @@ struct array {
         struct {
             array_resolver *resolve;
             void *context;
+            const struct blob *archive; /* what holds its elements, after a short header; or NULL */
         } deferred;
         struct {
             const struct array *source;
@@ -102,6 +103,10 @@ const struct array *array_blob(const struct blob *blob, enum dtype dtype, struct
                                struct error *error);
 const struct array *array_deferred(enum dtype dtype, const struct shape *shape, array_resolver *resolve,
                                    void *context, struct arena *arena, struct error *error);
+/* The same, for a tensor that has an archive to itself. */
+const struct array *array_archived(const struct blob *archive, enum dtype dtype, const struct shape *shape,
+                                   array_resolver *resolve, void *context, struct arena *arena,
+                                   struct error *error);
 /* The same, for a recipe that will be shaped and nested as `like` is. */
 const struct array *array_deferred_like(const struct array *like, enum dtype dtype, array_resolver *resolve,
                                         void *context, struct arena *arena, struct error *error);

@@ -2,7 +2,7 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
-#include "check/sources.h"
+#include "engine/sources.h"
 
 /* What is known of one member whose checksum differs. */
 struct blame {
@@ -84,7 +84,7 @@ bool blame_members(const member_list *members, const suspect_list *suspects, uns
     if (!blamer.blames || !parallel_run(members->count, threads, find_bit, &blamer, error))
         return false;
     struct error ignored; /* what cannot be located is not blamed */
-    struct source_walk walk = { note_source, &blamer, 0, &ignored };
+    struct source_walk walk = { note_source, &blamer, 0, &ignored, NULL };
     vector_each (suspect, suspects) {
         blamer.name = suspect->name;
         sources_visit(&walk, suspect->values, 0, suspect->values->count);

@@ -64,8 +64,8 @@ static bool measure_span(void *context, const struct span *span, struct error *e
     struct tile_sums *sums = (struct tile_sums *)(span->buffer + 2 * BLOCK_BYTES);
     uint64_t at = span->first, tiles = (span->end - at) / TILE_ELEMENTS;
     struct change change = { 0 };
-    span_prefetch(span, engine, pair->first);
-    span_prefetch(span, engine, pair->second);
+    span_prefetch(span, pair->first);
+    span_prefetch(span, pair->second);
     if (engine->gpu && tiles &&
         gpu_sum_tiles(engine->gpu, (const struct array *[]){ pair->first, pair->second }, at, tiles, sums))
         for (uint64_t i = 0; i < tiles; i++, at += TILE_ELEMENTS)

@@ -1,6 +1,7 @@
 #include "check/spans.h"
 
 #include "base/search.h"
+#include "engine/prefetch.h"
 
 bool span_plan_add(struct span_plan *plan, uint64_t count, struct arena *arena, struct error *error)
 {
@@ -21,9 +22,8 @@ static bool run_span(void *context, uint64_t number, struct sweep_worker *worker
     const struct span_plan *plan = run->plan;
     size_t array = find_end_after(plan->ends.items, plan->ends.count, number);
     uint64_t first = (number - (array ? plan->ends.items[array - 1] : 0)) * SPAN_ELEMENTS;
-    struct span span = { array,          number,
-                         first,          min_u64(first + SPAN_ELEMENTS, plan->counts.items[array]),
-                         worker->buffer, sweep_wants_prefetch(worker) };
+    struct span span = { array, number, first, min_u64(first + SPAN_ELEMENTS, plan->counts.items[array]),
+                         worker->buffer };
     return run->job(run->context, &span, error);
 }
 
@@ -33,11 +33,12 @@ bool span_plan_run(const struct span_plan *plan, const struct engine *engine, sp
     return engine_share(engine, plan->total, run_span, &(struct span_run){ plan, job, context }, error);
 }
 
-void span_prefetch(const struct span *span, const struct engine *engine, const struct array *array)
+void span_prefetch(const struct span *span, const struct array *array)
 {
     uint64_t first = span->first ? span->end : 0;
-    if (span->wants_prefetch)
-        engine->backend->prefetch(array, first, min_u64(span->end + SPAN_ELEMENTS, array->count) - first);
+    CLEANUP(prefetch_send) struct prefetch prefetch = { 0 };
+    if (storage_is_slow())
+        prefetch_add(&prefetch, array, first, min_u64(span->end + SPAN_ELEMENTS, array->count) - first);
 }
 
 uint64_t block_elements(enum dtype dtype, enum dtype other)

@@ -13,7 +13,6 @@ struct span {
     uint64_t number; /* among the spans of all arrays */
     uint64_t first, end;
     char *buffer; /* of SWEEP_BUFFER_BYTES */
-    bool wants_prefetch;
 };
 
 /* Zero-initialise to start. */
@@ -31,6 +30,6 @@ bool span_plan_run(const struct span_plan *plan, const struct engine *engine, sp
 
 /* Asks for the sources of the next span of `array`, and of this one if it is the first, unless the files seem
  * to be cached. */
-void span_prefetch(const struct span *span, const struct engine *engine, const struct array *array);
+void span_prefetch(const struct span *span, const struct array *array);
 /* How many elements fill a block, in the wider of two types. */
 uint64_t block_elements(enum dtype dtype, enum dtype other);

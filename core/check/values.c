@@ -127,9 +127,9 @@ static bool check_span(void *context, const struct span *span, struct error *err
                            span->buffer + 2 * BLOCK_BYTES };
     uint64_t room = block_elements(subject->values->dtype, subject->values->dtype);
     (void)error;
-    span_prefetch(span, &verification->model->engine, subject->values);
+    span_prefetch(span, subject->values);
     vector_each (copy, &subject->copies) {
-        span_prefetch(span, &verification->model->engine, copy->values);
+        span_prefetch(span, copy->values);
         room = min_u64(room, block_elements(subject->values->dtype, copy->values->dtype));
     }
     struct blob_watcher watcher = { checksums_see, &verification->checksums };

@@ -45,13 +45,6 @@ bool blob_read(struct blob *blob, uint64_t offset, size_t size, void *out, struc
     return true;
 }
 
-void blob_prefetch(struct blob *blob, uint64_t offset, uint64_t size)
-{
-    /* Where a member's header is still unread, missing by its size is harmless and saves a wait. */
-    if (blob->kind != BLOB_COMPRESSED)
-        file_prefetch(blob->file, blob->offset + blob->header_size + offset, size);
-}
-
 bool stored_tensor_check(const struct stored_tensor *tensor, struct error *error)
 {
     uint64_t available = tensor->blob.size / dtype_size(tensor->dtype);

@@ -40,7 +40,6 @@ void blob_watch(const struct blob_watcher *watcher);
 bool blob_place_read(const struct blob_place *place, size_t size, void *out, struct error *error);
 bool blob_locate(struct blob *blob, uint64_t offset, struct blob_place *place, struct error *error);
 bool blob_read(struct blob *blob, uint64_t offset, size_t size, void *out, struct error *error);
-void blob_prefetch(struct blob *blob, uint64_t offset, uint64_t size);
 
 /* A strided view of a blob, already checked to lie inside it. */
 struct stored_tensor {

@@ -24,8 +24,6 @@ static inline bool work_item_blame(const struct work_item *item, struct error *e
 struct backend {
     const char *(*instruction_set)(void);
     array_reader *run;
-    /* A hint that a run will be wanted soon. */
-    void (*prefetch)(const struct array *array, uint64_t first, uint64_t count);
 };
 
 extern const struct backend cpu_backend;

@@ -40,7 +40,7 @@ static bool read_flipped(const struct array *array, uint64_t first, uint64_t cou
     size_t size = dtype_size(array->dtype);
     if (!cpu_read(array->map.source, first, count, out, error))
         return false;
-    for (uint64_t i = 0; out && i < count * size; i++)
+    for (uint64_t i = 0; i < count * size; i++)
         out[i] ^= (uint8_t)(array->map.flipped_bits >> 8 * (i % size));
     return true;
 }
@@ -50,7 +50,7 @@ static bool read_plus_one(const struct array *array, uint64_t first, uint64_t co
 {
     if (!cpu_read(array->map.source, first, count, out, error))
         return false;
-    for (uint64_t i = 0; out && i < count; i++)
+    for (uint64_t i = 0; i < count; i++)
         out[i] = element_plus_one(out[i]);
     return true;
 }
@@ -62,15 +62,10 @@ bool cpu_read(const struct array *array, uint64_t first, uint64_t count, void *o
         return true;
     switch (array->kind) {
     case ARRAY_MEMORY:
-        if (out)
-            memcpy(out, (const char *)array->memory + first * size, count * size);
+        memcpy(out, (const char *)array->memory + first * size, count * size);
         return true;
     case ARRAY_STORED:
-        if (out)
-            return blob_read(array->stored.blob, (array->stored.offset + first) * size, count * size, out,
-                             error);
-        blob_prefetch(array->stored.blob, (array->stored.offset + first) * size, count * size);
-        return true;
+        return blob_read(array->stored.blob, (array->stored.offset + first) * size, count * size, out, error);
     case ARRAY_DEFERRED:
         array = array->deferred.resolve(array, error);
         return array && cpu_read(array, first, count, out, error);
@@ -79,8 +74,7 @@ bool cpu_read(const struct array *array, uint64_t first, uint64_t count, void *o
     case ARRAY_CONCAT:
         return cpu_read_concat(array, first, count, out, error);
     case ARRAY_CAST:
-        return out ? read_cast(array, first, count, out, error)
-                   : cpu_read(array->map.source, first, count, NULL, error);
+        return read_cast(array, first, count, out, error);
     case ARRAY_PLUS_ONE:
         return read_plus_one(array, first, count, out, error);
     case ARRAY_MEAN:
@@ -93,15 +87,9 @@ bool cpu_read(const struct array *array, uint64_t first, uint64_t count, void *o
     __builtin_unreachable();
 }
 
-static void prefetch(const struct array *array, uint64_t first, uint64_t count)
-{
-    struct error ignored; /* the read itself will meet it again */
-    cpu_read(array, first, count, NULL, &ignored);
-}
-
 static const char *instruction_set(void)
 {
     return cast_best_kernels()->name;
 }
 
-const struct backend cpu_backend = { instruction_set, cpu_read, prefetch };
+const struct backend cpu_backend = { instruction_set, cpu_read };

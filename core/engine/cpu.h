@@ -1,4 +1,4 @@
-/* The parts of the CPU back end. Where `out` is NULL they only prefetch the sources. */
+/* The parts of the CPU back end. */
 #pragma once
 
 #include "catalog/array.h"
@@ -14,8 +14,3 @@ array_reader cpu_read, cpu_read_view, cpu_read_concat, cpu_read_mean, cpu_read_f
 /* Converts between any two castable types, or fails if a value is too large for fp16. */
 bool cpu_convert(void *out, enum dtype to, const void *in, enum dtype from, size_t count,
                  struct error *error);
-
-static inline void *cpu_advance(void *out, uint64_t bytes)
-{
-    return out ? (char *)out + bytes : NULL;
-}

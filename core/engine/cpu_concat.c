@@ -33,8 +33,8 @@ HOLDS_BLOCK static bool scatter_piece(const struct concat_piece *piece, char *ou
 static bool read_piece(void *context, const struct concat_piece *piece)
 {
     const struct joining *joining = context;
-    char *out = cpu_advance(joining->out, piece->at * dtype_size(piece->part->dtype));
-    return out && piece->rows > 1
+    char *out = joining->out + piece->at * dtype_size(piece->part->dtype);
+    return piece->rows > 1
                ? scatter_piece(piece, out, joining->error)
                : cpu_read(piece->part, piece->first, piece->rows * piece->width, out, joining->error);
 }

@@ -128,19 +128,9 @@ HOLDS_BLOCK static bool fold_band(const struct array *array, uint64_t first, uin
     return true;
 }
 
-static bool prefetch(const struct fold *fold, uint64_t first, uint64_t count, struct error *error)
-{
-    const struct array *down = fold->update.down, *up = fold->update.up;
-    return cpu_read(fold->base, first, count, NULL, error) &&
-           (first > 0 ||
-            (cpu_read(down, 0, down->count, NULL, error) && cpu_read(up, 0, up->count, NULL, error)));
-}
-
 bool cpu_read_fold(const struct array *array, uint64_t first, uint64_t count, void *out, struct error *error)
 {
     const struct fold *fold = array->fold;
-    if (!out)
-        return prefetch(fold, first, count, error);
     size_t size = dtype_size(array->dtype), base_size = dtype_size(fold->base->dtype);
     uint64_t most =
         min_u64(BAND_ELEMENTS, BAND_FACTOR_FLOATS / fold->rank * min_u64(fold->columns, BAND_ELEMENTS));

@@ -36,12 +36,12 @@ HOLDS_BLOCK bool cpu_read_mean(const struct array *array, uint64_t first, uint64
     CPU_BLOCK(block);
     size_t terms = array->concat.count;
     for (uint64_t done = 0, step; done < count; done += step) {
-        void *sums = cpu_advance(out, done * sizeof(float));
-        step = out ? min_u64(count - done, sizeof block / sizeof(float)) : count;
+        void *sums = (char *)out + done * sizeof(float);
+        step = min_u64(count - done, sizeof block / sizeof(float));
         for (size_t i = 0; i < terms; i++) {
-            if (!cpu_read(array->concat.parts[i], first + done, step, i && out ? block : sums, error))
+            if (!cpu_read(array->concat.parts[i], first + done, step, i ? block : sums, error))
                 return false;
-            if (i && out)
+            if (i)
                 accumulate(sums, (const loose_f32 *)block, step, i + 1 == terms ? (float)terms : 1);
         }
     }

@@ -50,10 +50,9 @@ HOLDS_BLOCK static bool gather_box(const struct gather *gather, const struct sha
                                    uint64_t span, char *out)
 {
     CPU_BLOCK(block);
-    if (!cpu_read(gather->source, offset, span, out ? block : NULL, gather->error))
+    if (!cpu_read(gather->source, offset, span, block, gather->error))
         return false;
-    if (out)
-        copy_box(gather, box, 0, out, block);
+    copy_box(gather, box, 0, out, block);
     return true;
 }
 
@@ -82,7 +81,7 @@ static bool read_box(const struct gather *gather, const struct shape *box, uint6
     for (uint64_t done = 0; done < box->dims[widest]; done += layers) {
         part.dims[widest] = min_u64(layers, box->dims[widest] - done);
         if (!read_box(gather, &part, offset + done * stride,
-                      cpu_advance(out, done * gather->out_strides.dims[widest] * size)))
+                      (char *)out + done * gather->out_strides.dims[widest] * size))
             return false;
     }
     return true;
@@ -101,7 +100,7 @@ bool cpu_read_view(const struct array *array, uint64_t first, uint64_t count, vo
         uint64_t step = shape_count(&box.sizes);
         if (!read_box(&gather, &box.sizes, box.offset, out))
             return false;
-        out = cpu_advance(out, step * gather.element_bytes);
+        out = (char *)out + step * gather.element_bytes;
         first += step;
         count -= step;
     }

@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include "engine/prebuild.h"
+#include "engine/prefetch.h"
 #include "gpu/gpu.h"
 
 #include <stdatomic.h>
@@ -8,9 +9,10 @@
 #include <string.h>
 
 enum {
-    AHEAD_BYTES = 16 << 20,
+    AHEAD_BYTES = 32 << 20,
     AHEAD_STEP_BYTES = 4 << 20,
     SEQUENTIAL_BYTES = 1 << 20,
+    SCATTERED_READ_BYTES = 64 << 10,
     SMALL_READ_BYTES = 256 << 10
 };
 
@@ -86,13 +88,13 @@ static bool read_extents(const struct engine *engine, const struct node *file, u
     return true;
 }
 
-static void prefetch_extents(const struct engine *engine, const struct node *file, uint64_t offset,
-                             uint64_t end)
+static void prefetch_extents(const struct node *file, uint64_t offset, uint64_t end)
 {
+    CLEANUP(prefetch_send) struct prefetch prefetch = { 0 };
     for (const struct extent *extent = find_extent(file, offset); offset < end; extent++) {
         const struct array *array = extent->array;
         uint64_t inside = offset - extent->offset, size = min_u64(end - offset, array_bytes(array) - inside);
-        engine->backend->prefetch(array, inside / dtype_size(array->dtype), size / dtype_size(array->dtype));
+        prefetch_add(&prefetch, array, inside / dtype_size(array->dtype), size / dtype_size(array->dtype));
         offset += size;
     }
 }
@@ -148,17 +150,18 @@ static bool is_sequential(struct read_ahead *ahead, uint64_t offset, size_t size
     return false;
 }
 
-/* A tensor's pieces lie all over many files, so the kernel's own read-ahead cannot follow a reader of the
- * merged file. This asks for the sources of what comes after `end`, the further the longer the run. */
-static void prefetch_sources(const struct engine *engine, const struct node *file, uint64_t end,
-                             struct read_ahead *ahead)
+bool read_ahead_advance(struct read_ahead *ahead, uint64_t *start, uint64_t *end, uint64_t window,
+                        uint64_t limit)
 {
-    uint64_t window = min_u64(2 * ahead->run_bytes, AHEAD_BYTES), until = ahead->requested_until;
-    uint64_t wanted = min_u64(end + window, file->size);
-    uint64_t from = until >= end && until <= wanted + AHEAD_STEP_BYTES ? until : end;
-    if (from < wanted && (wanted - from >= window / 4 || wanted == file->size) &&
-        atomic_compare_exchange_strong(&ahead->requested_until, &until, wanted))
-        prefetch_extents(engine, file, from, wanted);
+    window = min_u64(window, AHEAD_BYTES);
+    uint64_t until = ahead->requested_until, wanted = min_u64(*end + window, limit);
+    bool goes_on = until >= *start && until <= wanted + AHEAD_STEP_BYTES;
+    /* Few large steps let more pieces be joined. */
+    if (!storage_is_slow() || (goes_on && until >= min_u64(*end + window / 2, limit)))
+        return false;
+    *start = goes_on ? until : *start;
+    *end = wanted;
+    return atomic_compare_exchange_strong(&ahead->requested_until, &until, wanted);
 }
 
 bool engine_read(const struct engine *engine, const struct node *file, uint64_t offset, size_t size,
@@ -166,11 +169,14 @@ bool engine_read(const struct engine *engine, const struct node *file, uint64_t 
 {
     uint64_t end = offset + size;
     bool is_small = size <= SMALL_READ_BYTES;
-    if (size && ahead && is_sequential(ahead, offset, size)) {
-        if (is_small && !ahead->has_large_reads)
-            prebuilder_request(engine->prebuilder, file, end);
-        prefetch_sources(engine, file, end, ahead);
-    }
+    bool is_in_run = size && ahead && is_sequential(ahead, offset, size);
+    if (is_in_run && is_small && !ahead->has_large_reads)
+        prebuilder_request(engine->prebuilder, file, end);
+    /* The longer the run, the further it will go. A lone read's own pieces are still fetched side by side. */
+    uint64_t from = offset, to = end;
+    if (is_in_run ? read_ahead_advance(ahead, &from, &to, 4 * ahead->run_bytes, file->size)
+                  : size >= SCATTERED_READ_BYTES && storage_is_slow())
+        prefetch_extents(file, from, to);
     if (ahead && !is_small)
         ahead->has_large_reads = true;
     if (!is_small)

@@ -48,6 +48,11 @@ struct read_ahead {
     _Atomic bool has_large_reads; /* so the kernel keeps several requests going by itself */
 };
 
+/* Takes a range that is about to be read, and turns it into the one to prefetch now, so as to keep up to
+ * `window` bytes ahead and stop at `limit`. Returns false if there is none. */
+bool read_ahead_advance(struct read_ahead *ahead, uint64_t *start, uint64_t *end, uint64_t window,
+                        uint64_t limit);
+
 /* Gives all `size` bytes, which must lie inside the file, or fails. `ahead` may be NULL. */
 bool engine_read(const struct engine *engine, const struct node *file, uint64_t offset, size_t size,
                  void *out, struct read_ahead *ahead, struct error *error);
@@ -56,12 +61,8 @@ bool engine_read(const struct engine *engine, const struct node *file, uint64_t 
 struct sweep_worker {
     void *buffer; /* of SWEEP_BUFFER_BYTES */
     struct read_ahead ahead;
-    long waits; /* how often its thread has slept, when that was last seen */
-    unsigned jobs_since_wait;
 };
 enum { SWEEP_BUFFER_BYTES = 1 << 20 };
-/* Call it once in a job. It is false while the sources seem to be cached. */
-bool sweep_wants_prefetch(struct sweep_worker *worker);
 typedef bool sweep_job(void *context, uint64_t index, struct sweep_worker *worker, struct error *error);
 bool engine_share(const struct engine *engine, uint64_t count, sweep_job *job, void *context,
                   struct error *error);

@@ -3,6 +3,7 @@
 #include "engine/fill.h"
 
 #include "base/search.h"
+#include "engine/prefetch.h"
 #include "gpu/gpu.h"
 
 /* A job on a GPU ends with a wait, so it is long. */
@@ -11,7 +12,6 @@ enum {
     DOWNLOAD_JOB_BYTES = 4 << 20,
     UPLOAD_JOB_BYTES = 16 << 20,
     LEAST_JOB_BYTES = 256 << 10,
-    AHEAD_BYTES = 8 << 20,
     WIDEST_ELEMENT_BYTES = 8,
 };
 
@@ -43,14 +43,16 @@ static size_t take_items(const struct filling *filling, uint64_t *offset, uint64
     return count;
 }
 
-static void prefetch(const struct filling *filling, uint64_t offset, uint64_t end, struct read_ahead *ahead)
+static void prefetch_ahead(const struct filling *filling, uint64_t offset, uint64_t end,
+                           struct read_ahead *ahead)
 {
     struct work_item items[ENGINE_BATCH_ITEMS];
-    uint64_t until = ahead->requested_until, wanted = min_u64(end + AHEAD_BYTES, filling->total_bytes);
-    ahead->requested_until = wanted;
-    for (offset = until > offset && until <= wanted ? until : offset; offset < wanted;)
-        for (size_t count = take_items(filling, &offset, wanted, items), i = 0; i < count; i++)
-            filling->engine->backend->prefetch(items[i].array, items[i].first, items[i].count);
+    CLEANUP(prefetch_send) struct prefetch prefetch = { 0 };
+    if (!read_ahead_advance(ahead, &offset, &end, filling->total_bytes, filling->total_bytes))
+        return;
+    while (offset < end)
+        for (size_t count = take_items(filling, &offset, end, items), i = 0; i < count; i++)
+            prefetch_add(&prefetch, items[i].array, items[i].first, items[i].count);
 }
 
 static bool run_job(void *context, uint64_t job, struct sweep_worker *worker, struct error *error)
@@ -59,8 +61,7 @@ static bool run_job(void *context, uint64_t job, struct sweep_worker *worker, st
     const struct engine *engine = filling->engine;
     uint64_t offset = job * filling->job_bytes,
              end = min_u64(offset + filling->job_bytes, filling->total_bytes);
-    if (filling->total_bytes > filling->job_bytes && sweep_wants_prefetch(worker))
-        prefetch(filling, offset, end, &worker->ahead);
+    prefetch_ahead(filling, offset, end, &worker->ahead);
     while (offset < end) {
         struct work_item items[ENGINE_BATCH_ITEMS];
         size_t count = take_items(filling, &offset, end, items);

@@ -6,7 +6,6 @@
 #include "base/parallel.h"
 
 #include <stdlib.h>
-#include <sys/resource.h>
 
 struct share {
     uint64_t next, end; /* in chunks */
@@ -67,21 +66,6 @@ bool engine_share(const struct engine *engine, uint64_t count, sweep_job *job, v
     for (size_t i = 0; i < sweep.count; i++)
         sweep.shares[i] = (struct share){ count * i / sweep.count, count * (i + 1) / sweep.count };
     return parallel_run(sweep.count, engine->threads, work_through, &sweep, error);
-}
-
-/* Prefetching what is cached adds a quarter to the cost of reading it, and a thread that never sleeps is not
- * waiting for storage. */
-bool sweep_wants_prefetch(struct sweep_worker *worker)
-{
-    enum { PATIENCE_JOBS = 8 };
-    struct rusage usage = { 0 };
-    getrusage(RUSAGE_THREAD, &usage);
-    if (usage.ru_nvcsw != worker->waits)
-        worker->jobs_since_wait = 0;
-    else if (worker->jobs_since_wait < PATIENCE_JOBS)
-        worker->jobs_since_wait++;
-    worker->waits = usage.ru_nvcsw;
-    return worker->jobs_since_wait < PATIENCE_JOBS;
 }
 
 struct file_sweep {

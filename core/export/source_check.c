@@ -3,7 +3,7 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "check/blame.h"
-#include "check/sources.h"
+#include "engine/sources.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -88,7 +88,7 @@ static bool walk_run(void *context, size_t index, struct error *error)
 {
     struct lister *lister = context;
     const struct array_run *run = &lister->runs.items[index];
-    struct source_walk walk = { note_source, lister, SLACK_BYTES, error };
+    struct source_walk walk = { note_source, lister, SLACK_BYTES, error, NULL };
     if (*lister->job->is_interrupted)
         return error_set(error, ERROR_SYSTEM, "was interrupted");
     return sources_visit(&walk, run->extent->array, run->first, run->count) ||

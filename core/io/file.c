@@ -1,8 +1,10 @@
 #include "io/file.h"
 
+#include "base/shape.h"
 #include "base/text.h"
 #include "io/decompress.h"
 #include "io/file_history.h"
+#include "io/pace.h"
 #include "io/path.h"
 
 #include <errno.h>
@@ -138,6 +140,22 @@ struct file *file_open(struct file_set *set, const char *path, struct error *err
     return file;
 }
 
+/* When a source was last found not to be cached. */
+static _Atomic double waited_at;
+
+bool storage_is_slow(void)
+{
+    return pace_now() - waited_at < 1;
+}
+
+/* The page cache answers in microseconds, at several GB/s. */
+static void note_wait(double started_at, size_t size)
+{
+    double now = pace_now();
+    if (now - started_at > 100e-6 + (double)size / 1e9)
+        waited_at = now;
+}
+
 bool file_read(const struct file *file, uint64_t offset, size_t size, void *out, struct error *error)
 {
     if (offset > file->size || size > file->size - offset)
@@ -149,6 +167,7 @@ bool file_read(const struct file *file, uint64_t offset, size_t size, void *out,
         return error_errno(error, "%s", file->path);
 
     size_t done = 0;
+    double started_at = pace_now();
     while (done < size) {
         ssize_t got = pread(descriptor, (char *)out + done, size - done, (off_t)(offset + done));
         if (got == 0)
@@ -157,6 +176,7 @@ bool file_read(const struct file *file, uint64_t offset, size_t size, void *out,
             return error_errno(error, "%s", file->path);
         done += got > 0 ? (size_t)got : 0;
     }
+    note_wait(started_at, size);
     if (size < file->size && !file->history.is_read_in_parts)
         ((struct file *)file)->history.is_read_in_parts = true;
     /* A write moves the mtime before it moves any byte, so checking afterwards leaves no window. */
@@ -175,12 +195,19 @@ void *file_load(const struct file *file, uint64_t offset, uint64_t size, struct 
 
 void file_prefetch(const struct file *file, uint64_t offset, uint64_t size)
 {
-    /* Advice costs a look at every page, so a range whose end is already cached gets none. */
+    /* The kernel cuts advice short at the device's largest request, which may be this small. */
+    enum { ADVICE_BYTES = 128 << 10 };
+    uint64_t end = min_u64(offset + size, file->size);
     char last;
-    if (file->descriptor >= 0 && size &&
-        preadv2(file->descriptor, &(struct iovec){ &last, 1 }, 1, (off_t)(offset + size - 1), RWF_NOWAIT) !=
-            1)
-        posix_fadvise(file->descriptor, (off_t)offset, (off_t)size, POSIX_FADV_WILLNEED);
+    /* Advice costs a look at every page, so a range whose end is already cached gets none. */
+    if (file->descriptor < 0 || offset >= end ||
+        preadv2(file->descriptor, &(struct iovec){ &last, 1 }, 1, (off_t)(end - 1), RWF_NOWAIT) == 1)
+        return;
+    waited_at = pace_now();
+    for (uint64_t step; offset < end; offset += step) {
+        step = min_u64(end - offset, ADVICE_BYTES - offset % 4096);
+        posix_fadvise(file->descriptor, (off_t)offset, (off_t)step, POSIX_FADV_WILLNEED);
+    }
 }
 
 bool file_check_downloaded(const struct file *file, struct error *error)

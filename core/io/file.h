@@ -70,6 +70,8 @@ void *file_load(const struct file *file, uint64_t offset, uint64_t size, struct 
 /* file_history.c. On network storage a read is checked against attributes that the kernel has cached. This
  * asks the server about each file that was read in parts, so call it before keeping the result. */
 bool files_confirm_unchanged(const struct file *const *files, size_t count, struct error *error);
+/* Whether any source has lately kept a reader waiting. Prefetching what is cached only costs time. */
+bool storage_is_slow(void);
 /* Asks the kernel to start fetching a range. */
 void file_prefetch(const struct file *file, uint64_t offset, uint64_t size);
 

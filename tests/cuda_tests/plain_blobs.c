@@ -11,7 +11,14 @@ bool blob_read(struct blob *blob, uint64_t offset, size_t size, void *out, struc
            error_set(error, ERROR_INCOMPLETE, "a source is cut short");
 }
 
-void blob_prefetch(struct blob *blob, uint64_t offset, uint64_t size)
+bool storage_is_slow(void)
 {
-    posix_fadvise(blob->file->descriptor, (off_t)(blob->offset + offset), (off_t)size, POSIX_FADV_WILLNEED);
+    return false;
+}
+
+void file_prefetch(const struct file *file, uint64_t offset, uint64_t size)
+{
+    (void)file;
+    (void)offset;
+    (void)size;
 }

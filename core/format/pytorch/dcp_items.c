@@ -155,7 +155,7 @@ const struct array *dcp_chunk_array(const struct dcp_chunk *chunk, enum dtype dt
 {
     struct item *item = arena_new(arena, struct item, error);
     return item && locate_archive(&chunk->place, &item->archive, arena, error)
-               ? array_deferred(dtype, chunk->sizes, resolve_item, item, arena, error)
+               ? array_archived(&item->archive, dtype, chunk->sizes, resolve_item, item, arena, error)
                : NULL;
 }
 

@@ -8,6 +8,8 @@ struct source_walk {
     void *context;
     uint64_t slack_bytes; /* a strided view's gaps up to this size count as read */
     struct error *error;
+    /* If set, it is given the runs of arrays that lie in an archive, and nothing is read to locate them. */
+    bool (*visit_archived)(void *context, const struct array *array, uint64_t first, uint64_t count);
 };
 
 /* A fold's factors count whole. Reads only what locates a deferred array. */

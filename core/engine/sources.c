@@ -1,4 +1,4 @@
-#include "check/sources.h"
+#include "engine/sources.h"
 
 #include "engine/pieces.h"
 
@@ -59,6 +59,8 @@ bool sources_visit(const struct source_walk *walk, const struct array *array, ui
         return walk->visit(walk->context, array->stored.blob, (array->stored.offset + first) * width,
                            count * width, walk->error);
     case ARRAY_DEFERRED:
+        if (walk->visit_archived && array->deferred.archive)
+            return walk->visit_archived(walk->context, array, first, count);
         array = array->deferred.resolve(array, walk->error);
         return array && sources_visit(walk, array, first, count);
     case ARRAY_VIEW:

@@ -6,8 +6,9 @@
 #include <stdlib.h>
 
 enum {
-    GAP_BYTES = 4 << 10,    /* costs less to read through than another request does */
-    HEADER_BYTES = 4 << 10, /* is more than comes before a storage in its archive */
+    GAP_BYTES = 4 << 10,            /* costs less to read through than another request does */
+    HEADER_BYTES = 4 << 10,         /* is more than comes before a storage in its archive */
+    SMALL_ARCHIVE_BYTES = 32 << 10, /* comes whole, with its neighbours, sooner than its two ends do */
     MOST_RANGES = 1 << 16
 };
 
@@ -19,25 +20,31 @@ static bool add_range(struct prefetch *prefetch, const struct file *file, uint64
                        &ignored);
 }
 
-static bool add_stored(void *prefetch, struct blob *blob, uint64_t offset, uint64_t size, struct error *error)
+static bool add_stored(void *context, struct blob *blob, uint64_t offset, uint64_t size, struct error *error)
 {
     enum { ZIP_HEADER_BYTES = 256 };
+    struct prefetch *prefetch = context;
     uint64_t header_size = blob->header_size, start = blob->offset + header_size + offset;
+    uint64_t unknown = blob->kind == BLOB_ZIP_MEMBER && !header_size ? ZIP_HEADER_BYTES : 0;
     (void)error;
-    if (blob->kind != BLOB_ZIP_MEMBER || header_size)
-        return blob->kind == BLOB_COMPRESSED || add_range(prefetch, blob->file, start, start + size);
-    return add_range(prefetch, blob->file, blob->offset, blob->offset + ZIP_HEADER_BYTES) &&
-           add_range(prefetch, blob->file, start, start + ZIP_HEADER_BYTES + size);
+    return (!unknown || add_range(prefetch, blob->file, blob->offset, blob->offset + unknown)) &&
+           (prefetch->wants_only_headers || blob->kind == BLOB_COMPRESSED ||
+            add_range(prefetch, blob->file, start, start + unknown + size));
 }
 
 /* Compression is taken to be even. */
-static bool add_archived(void *prefetch, const struct array *array, uint64_t first, uint64_t count)
+static bool add_archived(void *context, const struct array *array, uint64_t first, uint64_t count)
 {
+    struct prefetch *prefetch = context;
     const struct blob *archive = array->deferred.archive;
     const struct zstd_frame *frame = archive->frame;
     uint64_t start = frame ? frame->offset : archive->offset, size = frame ? frame->size : archive->size;
     double width = frame ? (double)size / (double)array->count : (double)dtype_size(array->dtype);
     uint64_t from = (uint64_t)((double)first * width), to = (uint64_t)((double)(first + count) * width);
+    if (prefetch->wants_only_headers) {
+        from = size <= SMALL_ARCHIVE_BYTES ? 0 : size - HEADER_BYTES;
+        to = size;
+    }
     return add_range(prefetch, archive->file, start, start + min_u64(HEADER_BYTES, size)) &&
            add_range(prefetch, archive->file, start + min_u64(from, size),
                      start + min_u64(to + HEADER_BYTES, size));

@@ -11,6 +11,7 @@ struct file_range {
 
 /* Zero-initialise to start. It is only advice, so nothing here fails or waits for data. */
 struct prefetch {
+    bool wants_only_headers; /* what locates each storage, and states its checksum */
     struct arena arena;
     VECTOR(struct file_range) ranges;
 };

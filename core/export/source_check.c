@@ -3,12 +3,13 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "check/blame.h"
+#include "engine/prefetch.h"
 #include "engine/sources.h"
 
 #include <stdio.h>
 #include <string.h>
 
-enum { SLACK_BYTES = 4096, NUMBER_BYTES = 8 };
+enum { SLACK_BYTES = 4096, NUMBER_BYTES = 8, RUNS_PER_BATCH = 64 };
 
 struct array_run {
     const struct extent *extent;
@@ -84,15 +85,25 @@ static bool note_source(void *context, struct blob *blob, uint64_t offset, uint6
     return is_done && (is_known || blob_locate(blob, 0, &place, error));
 }
 
-static bool walk_run(void *context, size_t index, struct error *error)
+static bool walk_batch(void *context, size_t batch, struct error *error)
 {
     struct lister *lister = context;
-    const struct array_run *run = &lister->runs.items[index];
+    const struct array_run *first = lister->runs.items + batch * RUNS_PER_BATCH,
+                           *end =
+                               lister->runs.items + min_u64((batch + 1) * RUNS_PER_BATCH, lister->runs.count);
+    struct prefetch prefetch = { .wants_only_headers = true };
+    for (const struct array_run *run = first; run < end && storage_is_slow(); run++)
+        prefetch_add(&prefetch, run->extent->array, run->first, run->count);
+    prefetch_send(&prefetch);
+
     struct source_walk walk = { note_source, lister, SLACK_BYTES, error, NULL };
-    if (*lister->job->is_interrupted)
-        return error_set(error, ERROR_SYSTEM, "was interrupted");
-    return sources_visit(&walk, run->extent->array, run->first, run->count) ||
-           (run->extent->tensor_name && error_prefix(error, "%s", run->extent->tensor_name));
+    for (const struct array_run *run = first; run < end; run++) {
+        if (*lister->job->is_interrupted)
+            return error_set(error, ERROR_SYSTEM, "was interrupted");
+        if (!sources_visit(&walk, run->extent->array, run->first, run->count))
+            return run->extent->tensor_name && error_prefix(error, "%s", run->extent->tensor_name);
+    }
+    return true;
 }
 
 static bool list_runs(struct lister *lister, const struct share_entry *entry, struct error *error)
@@ -160,8 +171,10 @@ static bool list_members(struct lister *lister, const struct share *share, struc
     vector_each (entry, &share->entries)
         if (!list_runs(lister, entry, error))
             return false;
-    return parallel_run(lister->runs.count, IO_THREADS, walk_run, lister, error) &&
-           parallel_run(lister->archives.count, IO_THREADS, add_members, lister, error);
+    /* Where nothing waits, more threads than processors only fight over the locks. */
+    unsigned threads = storage_is_slow() ? IO_THREADS : share->job->engine->threads;
+    return parallel_run(divide_up(lister->runs.count, RUNS_PER_BATCH), threads, walk_batch, lister, error) &&
+           parallel_run(lister->archives.count, threads, add_members, lister, error);
 }
 
 static bool advise_on_damage(struct error *error)

@@ -134,7 +134,9 @@ bool file_history_check(const struct file *shared, int descriptor, struct error 
     if (!file->history.has_changed)
         return true;
     error_set(error, ERROR_INCOMPLETE, "%s: changed after it was opened", file->path);
-    return error_hint(error, "Wait until nothing is writing to it, then mount or export again.");
+    error_record_hint(error, "Wait until nothing is writing to it, then mount or export again.");
+    fault_note(error);
+    return false;
 }
 
 /* One that has gone since its last read is no worse for that. */

@@ -1,5 +1,5 @@
 /* Shows a folder as a network filesystem would: each operation takes a round trip, many can be under way at
- * once, a listing brings the attributes along, and those are cached for a few seconds.
+ * once, a listing brings the attributes along, and those are cached for a minute, as an old file's are.
  *
  *     slow-fuse MICROSECONDS SOURCE DIR
  *
@@ -16,7 +16,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { REQUEST_BYTES = 1 << 20, MOST_UNDER_WAY = 128, CACHE_SECONDS = 3 };
+enum { REQUEST_BYTES = 1 << 20, MOST_UNDER_WAY = 128, CACHE_SECONDS = 60 };
 
 static int source;
 static useconds_t latency;

@@ -69,7 +69,17 @@ def pass_device_checks() -> None:
 
 
 def import_deepspeed() -> None:
-    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # gloo is enough
+    """ZeRO-3 starts many gathers and waits only for the last. NCCL keeps their order, and gloo does not."""
+    communication = importlib.import_module("deepspeed.comm.torch")
+    communication.build_shm_op = lambda: None  # gloo is enough
+    start_gather = communication.TorchBackend.all_gather_into_tensor
+
+    def gather(*arguments, **settings):
+        if work := start_gather(*arguments, **settings):
+            work.wait()
+        return work
+
+    communication.TorchBackend.all_gather_into_tensor = gather
 
 
 def train(strategy: str, out: Path) -> None:

@@ -5,6 +5,7 @@ import re
 import resource
 import shutil
 import time
+import time
 
 import casecheck
 import numpy
@@ -115,6 +116,7 @@ def test_an_object_that_is_replaced_gives_no_mix(ckptfs, store, bucket, tmp_path
     trusting = ("--attr-timeout", "1h") if command == "export" else ()
     with bucket(*recommended_flags(), "--buffer-size", "0", *trusting) as remote:
         ckptfs("info", remote / path.name)  # leaves the start in rclone's cache
+        time.sleep(1)  # S3 dates an object in whole seconds
         upload_large(store, path, 2)
         said = ckptfs(command, remote / path.name, operand[command], status=3).stderr
     assert "changed after it was opened" in said

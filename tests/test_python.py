@@ -138,7 +138,7 @@ def test_slice_reads_only_its_own_bytes(tmp_path):
         for index in 5, slice(8, 16), slice(None, None, 7), (..., slice(1024, 2048)), (slice(1, 9, 2), 17):
             before = bytes_read()
             got = file.get_slice("weight")[index]
-            assert 0 <= bytes_read() - before - whole[index].nbytes < 200  # the counter is itself read
+            assert 0 <= bytes_read() - before - whole[index].nbytes < 400  # the counter is read, and a byte a range
             assert bits(got) == bits(whole[index].bfloat16())
 
 

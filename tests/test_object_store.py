@@ -5,7 +5,6 @@ import re
 import resource
 import shutil
 import time
-import time
 
 import casecheck
 import numpy

@@ -42,6 +42,9 @@ bool member_read(struct member *member, uint64_t start, uint64_t end, struct err
     for (uint64_t at = start, size; at < end; at += size) {
         size = min_u64(sizeof buffer, end - at);
         place.offset = member->place.offset + at;
+        if (!place.frame)
+            file_prefetch_along(place.file, member->place.offset + start, member->place.offset + end,
+                                place.offset, size);
         if (!blob_place_read(&place, size, buffer, error))
             return false;
         see_up_to(member, at, buffer, size, SIZE_MAX);

@@ -89,6 +89,9 @@ static bool decode(struct decoder *decoder, const struct zstd_frame *frame, ZSTD
     while (output->pos < output->size && !decoder->has_ended) {
         if (decoder->input.pos == decoder->input.size) {
             size_t size = min_u64(INPUT_BYTES, frame->size - decoder->consumed);
+            if (decoder->consumed) /* past the start, which may be all that is wanted */
+                file_prefetch_along(frame->file, frame->offset + INPUT_BYTES, frame->offset + frame->size,
+                                    frame->offset + decoder->consumed, size);
             if (!file_read(frame->file, frame->offset + decoder->consumed, size, decoder->input_bytes, error))
                 return false;
             decoder->consumed += size;

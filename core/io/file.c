@@ -14,6 +14,9 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+/* The kernel cuts advice short at the device's largest request, which may be this small. */
+enum { ADVICE_BYTES = 128 << 10 };
+
 void descriptor_close(const int *descriptor)
 {
     if (*descriptor >= 0)
@@ -132,6 +135,8 @@ struct file *file_open(struct file_set *set, const char *path, struct error *err
     if (!S_ISREG(status.st_mode))
         return error_null(error, ERROR_CORRUPT, "%s: is not a regular file", path);
     mode_t readable = path_readable_by(path, &status);
+    /* We say what to read ahead. Once the kernel has guessed as well, a busy FUSE mount drops our advice. */
+    posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
 
     pthread_mutex_lock(&set->lock);
     set->readable &= readable;
@@ -190,13 +195,13 @@ void *file_load(const struct file *file, uint64_t offset, uint64_t size, struct 
 {
     /* A size that the file cannot hold fails in file_read, before anything is stored. */
     void *bytes = arena_array(arena, 1, size <= file->size ? size + 1 : 0, error);
+    if (bytes && size > ADVICE_BYTES && storage_is_slow())
+        file_prefetch(file, offset, size);
     return bytes && file_read(file, offset, size, bytes, error) ? bytes : NULL;
 }
 
 void file_prefetch(const struct file *file, uint64_t offset, uint64_t size)
 {
-    /* The kernel cuts advice short at the device's largest request, which may be this small. */
-    enum { ADVICE_BYTES = 128 << 10 };
     uint64_t end = min_u64(offset + size, file->size);
     char last;
     /* Advice costs a look at every page, so a range whose end is already cached gets none. */
@@ -208,6 +213,16 @@ void file_prefetch(const struct file *file, uint64_t offset, uint64_t size)
         step = min_u64(end - offset, ADVICE_BYTES - offset % 4096);
         posix_fadvise(file->descriptor, (off_t)offset, (off_t)step, POSIX_FADV_WILLNEED);
     }
+}
+
+void file_prefetch_along(const struct file *file, uint64_t start, uint64_t end, uint64_t offset, size_t size)
+{
+    enum { STEP_BYTES = 2 << 20 };
+    uint64_t steps = (offset + size - start) / STEP_BYTES,
+             to = min_u64(start + (steps + 2) * STEP_BYTES, end);
+    if (end - start > ADVICE_BYTES && (offset == start || (offset - start) / STEP_BYTES != steps) &&
+        storage_is_slow())
+        file_prefetch(file, offset, to - offset);
 }
 
 bool file_check_downloaded(const struct file *file, struct error *error)

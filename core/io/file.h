@@ -74,6 +74,9 @@ bool files_confirm_unchanged(const struct file *const *files, size_t count, stru
 bool storage_is_slow(void);
 /* Asks the kernel to start fetching a range. */
 void file_prefetch(const struct file *file, uint64_t offset, uint64_t size);
+/* Keeps ahead of a reader that goes from `start` to `end` in order, and is about to read `size` bytes at
+ * `offset`. */
+void file_prefetch_along(const struct file *file, uint64_t start, uint64_t end, uint64_t offset, size_t size);
 
 /* Fails with the cause if the file is empty or is a Git LFS pointer, which no parser would explain. */
 bool file_check_downloaded(const struct file *file, struct error *error);

@@ -84,7 +84,7 @@ WHOLE_READS: dict[str, Callable[[Subject], float]] = {
 
 
 def measure_cold(subject: Subject) -> Iterator[Line]:
-    """The ceiling is the slower of the disk and the same work on a cached source."""
+    """Where the disk is as fast as memory, the work on a cached source is the nearer limit, so that is shown too."""
     source = subject.checkpoint
     for label, timer in WHOLE_READS.items():
         cold, warm, plain = [], [], []
@@ -95,7 +95,7 @@ def measure_cold(subject: Subject) -> Iterator[Line]:
             cold.append(timer(subject))
             warm.append(timer(subject))
         yield speed_line(f"cold, {label}", cold, "large parallel reads", plain, COLD_SHARE)
-        yield speed_line(f"cold, {label}", cold, "those, then the same warm", [min(plain) + min(warm)])
+        yield speed_line(f"cold, {label}", cold, "the same, cached", warm)
 
 
 @contextlib.contextmanager
@@ -121,7 +121,8 @@ def measure_slow(subject: Subject) -> Iterator[Line]:
             return time.perf_counter() - start
 
     against = "one request at a time"
-    opening = sample(lambda far: time_serial_opening(far.checkpoint))
+    with remote(subject, LATENCY_MICROSECONDS) as far:
+        opening = [time_serial_opening(far.checkpoint)]
     yield speed_line("slow, mount returns", sample(time_mount), against, opening, SLOW_MOUNT_SPEEDUP)
     with remote(subject, LATENCY_MICROSECONDS) as far:
         serial = [time_plain_reads(far.checkpoint, subject.needed_bytes(), CHUNK_BYTES, 1)]

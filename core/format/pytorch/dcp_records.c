@@ -309,6 +309,7 @@ static bool move_window(struct skimmer *skimmer, uint64_t size)
         size > WINDOW_BYTES ? arena_array(&skimmer->scratch, 1, size, skimmer->error) : skimmer->window;
     skimmer->in = (struct cursor){ bytes, size };
     skimmer->window_end = start + size;
+    file_prefetch_along(skimmer->file, 0, skimmer->file->size, start, size);
     return bytes && file_read(skimmer->file, start, size, bytes, skimmer->error);
 }
 

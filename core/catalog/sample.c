@@ -1,5 +1,8 @@
 #include "catalog/sample.h"
 
+#include "base/parallel.h"
+#include "catalog/origin.h"
+
 #include <string.h>
 #include <xxhash.h>
 
@@ -15,18 +18,40 @@ static const struct array *start_of(const struct array *array, struct arena *are
     return array_range(array, 0, SHAPE(min_u64(array->count, START_ELEMENTS)), arena, error);
 }
 
+struct sampler {
+    const struct array *array;
+    array_reader *read;
+    uint64_t digests[SMALL_ELEMENTS / RUN_ELEMENTS];
+};
+
+static bool sample_run(void *context, size_t index, struct error *error)
+{
+    struct sampler *sampler = context;
+    const struct array *array = sampler->array;
+    uint64_t run[RUN_ELEMENTS];
+    uint64_t first = array_is_sampled_whole(array) ? index * RUN_ELEMENTS
+                                                   : (array->count - RUN_ELEMENTS) * index / (RUNS - 1);
+    uint64_t count = min_u64(RUN_ELEMENTS, array->count - first);
+    if (!sampler->read(array, first, count, run, error))
+        return false;
+    sampler->digests[index] = XXH3_64bits(run, count * dtype_size(array->dtype));
+    return true;
+}
+
+/* A compressed item can only be read from its start, so threads would each decode it again. */
+static unsigned sampling_threads(const struct array *array, size_t runs)
+{
+    const struct file *file = runs > 1 && storage_is_slow() ? array_origin_file(array, 0) : NULL;
+    return file && !file->set->decoders ? IO_THREADS : 1;
+}
+
 bool array_sample(const struct array *array, array_reader *read, uint64_t *digest, struct error *error)
 {
-    uint64_t run[RUN_ELEMENTS];
-    bool is_small = array_is_sampled_whole(array);
-    *digest = array->count;
-    for (uint64_t i = 0; i < (is_small ? divide_up(array->count, RUN_ELEMENTS) : RUNS); i++) {
-        uint64_t first = is_small ? i * RUN_ELEMENTS : (array->count - RUN_ELEMENTS) * i / (RUNS - 1);
-        uint64_t count = min_u64(RUN_ELEMENTS, array->count - first);
-        if (!read(array, first, count, run, error))
-            return false;
-        *digest = XXH3_64bits_withSeed(run, count * dtype_size(array->dtype), *digest);
-    }
+    struct sampler sampler = { .array = array, .read = read };
+    size_t runs = array_is_sampled_whole(array) ? divide_up(array->count, RUN_ELEMENTS) : RUNS;
+    if (!parallel_run(runs, sampling_threads(array, runs), sample_run, &sampler, error))
+        return false;
+    *digest = XXH3_64bits_withSeed(sampler.digests, runs * sizeof *sampler.digests, array->count);
     return true;
 }
 

@@ -6,6 +6,9 @@
 #include "engine/prefetch.h"
 #include "gpu/gpu.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 /* A job on a GPU ends with a wait, so it is long. */
 enum {
     CPU_JOB_BYTES = 2 << 20,
@@ -82,6 +85,15 @@ static bool run_jobs(struct filling *filling, struct error *error)
            engine_share(engine, divide_up(filling->total_bytes, filling->job_bytes), run_job, filling, error);
 }
 
+/* Faulting new memory in by small pages takes longer than filling it. */
+static void ask_for_huge_pages(void *out, uint64_t size)
+{
+    enum { HUGE_PAGE_BYTES = 2 << 20 };
+    size_t before = (uintptr_t)out % (size_t)getpagesize();
+    if (size >= HUGE_PAGE_BYTES / 2)
+        madvise((char *)out - before, before + size, MADV_HUGEPAGE);
+}
+
 bool engine_fill(const struct engine *engine, const struct fill *fills, size_t count, int place,
                  struct error *error)
 {
@@ -94,6 +106,8 @@ bool engine_fill(const struct engine *engine, const struct fill *fills, size_t c
     for (size_t i = 0; i < count; i++) {
         const struct array *array = fills[i].array;
         wholes[i] = (struct work_item){ array, 0, array->count, fills[i].out, fills[i].name };
+        if (place == FILL_HOST)
+            ask_for_huge_pages(fills[i].out, array_bytes(array));
         ends[i] = filling.total_bytes +=
             divide_up(array_bytes(array), WIDEST_ELEMENT_BYTES) * WIDEST_ELEMENT_BYTES;
     }

@@ -3,8 +3,7 @@
 Unless a measure says otherwise, sources are cached and outputs go to tmpfs. Each time is the best of its
 runs, since noise only adds time, and a ratio with an x is our speed over theirs. Exports, mounts and loads are
 checked against digests from the live model. A second table sorts the missed targets, the widest gap first. The
-exit status is 1 only if a row failed or its bytes were wrong. An export's peak memory never reads lower than
-this program's own, about 20 MiB.
+exit status is 1 only if a row failed or its bytes were wrong.
 """
 
 import argparse

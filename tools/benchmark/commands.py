@@ -21,7 +21,7 @@ class Failure(Exception):
 @dataclass(frozen=True)
 class Outcome:
     seconds: float
-    peak_mib: float  # Linux starts a child's count at its parent's, so this process must stay small
+    peak_mib: float
     output: str
 
     def printed_seconds(self) -> float:
@@ -32,15 +32,19 @@ class Outcome:
 def run(command: Command, environment: Mapping[str, str] | None = None) -> Outcome:
     variables = {**os.environ, **ON_CPU_OFFLINE, **(environment or {})}
     # Files, not pipes: a daemon may keep them open.
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+    with (
+        tempfile.TemporaryFile("w+") as output,
+        tempfile.TemporaryFile("w+") as errors,
+        tempfile.NamedTemporaryFile("w+") as peak_kib,
+    ):
+        # Linux starts a child's peak at its parent's, and GNU time is a small parent.
+        timed: Command = ["time", "--format=%M", f"--output={peak_kib.name}", *command]
         start = time.perf_counter()
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, env=variables)
-        _, status, usage = os.wait4(process.pid, 0)
+        status = subprocess.call(timed, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, env=variables)
         seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
         errors.seek(0)
-        if process.returncode:
+        if status:
             words = shlex.join(map(str, command))
-            raise Failure(f"{words} ended with status {process.returncode}:\n{errors.read()[-2000:].rstrip()}")
-        return Outcome(seconds, usage.ru_maxrss / 1024, output.read())
+            raise Failure(f"{words} ended with status {status}:\n{errors.read()[-2000:].rstrip()}")
+        return Outcome(seconds, int(peak_kib.read()) / 1024, output.read())

@@ -49,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("rows", nargs="*", default=["*"], metavar="ROW", help="names or globs (default: all)")
     add("--ckptfs", type=absolute, default=BUILT_CKPTFS, help="with the benchmark's programs beside it (build/ckptfs)")
-    add("--inputs", type=absolute, default=default_folder(), help="where inputs are kept, 34 GB in all (%(default)s)")
+    add("--inputs", type=absolute, default=default_folder(), help="where inputs are kept, 37 GB in all (%(default)s)")
     add("--tmpfs", type=absolute, default="/dev/shm", help="where outputs go, 4 GB at most (%(default)s)")
     add("--no-peers", action="store_true", help="run only ckptfs and the ceilings")
     add(

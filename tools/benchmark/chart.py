@@ -31,7 +31,7 @@ def bar(top: int, seconds: float, longest: float, colour: str, label: str) -> st
     length = LONGEST_BAR * seconds / longest
     return (
         f'<rect x="{LEFT}" y="{top}" width="{length:.1f}" height="{BAR_HEIGHT}" fill="{colour}"/>'
-        f'<text x="{LEFT + length + 6:.1f}" y="{top + BAR_HEIGHT - 3}">{seconds:.2g} s, {escape(label)}</text>'
+        f'<text x="{LEFT + length + 6:.1f}" y="{top + BAR_HEIGHT - 3}">{seconds:.{1 if seconds >= 1 else 2}f} s, {escape(label)}</text>'
     )
 
 

@@ -28,10 +28,10 @@ def read_comparisons(table: Iterable[str]) -> Iterator[Comparison]:
 
 
 def bar(top: int, seconds: float, longest: float, colour: str, label: str) -> str:
-    length = LONGEST_BAR * seconds / longest
+    length, shown = LONGEST_BAR * seconds / longest, round(seconds, 1 if seconds >= 1 else 2)
     return (
         f'<rect x="{LEFT}" y="{top}" width="{length:.1f}" height="{BAR_HEIGHT}" fill="{colour}"/>'
-        f'<text x="{LEFT + length + 6:.1f}" y="{top + BAR_HEIGHT - 3}">{seconds:.{1 if seconds >= 1 else 2}f} s, {escape(label)}</text>'
+        f'<text x="{LEFT + length + 6:.1f}" y="{top + BAR_HEIGHT - 3}">{shown} s, {escape(label)}</text>'
     )
 
 

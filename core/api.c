@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "container/json.h"
+#include "engine/cast.h"
 #include "handle.h"
 #include "io/pace.h"
 #include "io/path.h"
@@ -55,7 +56,7 @@ const char *ckptfs_version(void)
 
 const char *ckptfs_kernels(void)
 {
-    return cpu_backend.instruction_set();
+    return cast_best_kernels()->name;
 }
 
 void ckptfs_make_printable(char *text)
@@ -138,24 +139,10 @@ char *handle_publish_json(const cJSON *json, struct error *error, struct ckptfs_
     return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
 }
 
-/* A mount describes itself as it starts, and must not wait for the other views to be built. */
-static cJSON *describe_model(const struct model *described, bool lists_tensors, struct error *error)
-{
-    if (!described->hidden)
-        return model_describe(described, lists_tensors, error);
-    struct model *model = described->hidden->owner;
-    if (!model->options->is_served_lazily && !model_enter(model->hidden, error))
-        return NULL;
-    pthread_mutex_lock(&model->views_lock);
-    cJSON *info = model_describe(model, lists_tensors, error);
-    pthread_mutex_unlock(&model->views_lock);
-    return info;
-}
-
 char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struct ckptfs_error *error)
 {
     struct error failure = { 0 };
-    CLEANUP(json_free) cJSON *info = describe_model(&checkpoint->model, lists_tensors, &failure);
+    CLEANUP(json_free) cJSON *info = model_describe_views(&checkpoint->model, lists_tensors, &failure);
     const struct folder *run = checkpoint->model.location.run;
     if (info && run && checkpoint->options.lists_checkpoints &&
         !run_describe(info, run, &checkpoint->options, &failure))
@@ -165,7 +152,7 @@ char *ckptfs_describe(const struct ckptfs *checkpoint, bool lists_tensors, struc
 
 unsigned ckptfs_threads(const struct ckptfs *checkpoint)
 {
-    return checkpoint->model.engine.threads;
+    return checkpoint->model.engine.settings.threads;
 }
 
 const char *ckptfs_device_name(const struct ckptfs *checkpoint)

@@ -93,7 +93,7 @@ static bool check_memory(const struct array *array, const struct ckptfs_slice *s
            error_set(error, ERROR_USAGE, "the slice's memory is NULL, or is not aligned for its type");
 }
 
-static bool plan_fill(const struct catalog *served, const struct ckptfs_slice *slice, struct fill *fill,
+static bool plan_fill(const struct catalog *served, const struct ckptfs_slice *slice, struct work_item *fill,
                       struct arena *arena, struct error *error)
 {
     const struct tensor *tensor = slice->name ? catalog_find(served, slice->name) : NULL;
@@ -102,7 +102,7 @@ static bool plan_fill(const struct catalog *served, const struct ckptfs_slice *s
     const struct array *array = convert(tensor->values, slice->dtype, arena, error);
     if (!array || !(array = cut(array, slice, arena, error)) || !check_memory(array, slice, error))
         return error_prefix(error, "%s", tensor->name);
-    *fill = (struct fill){ .array = array, .name = tensor->name, .out = slice->out };
+    *fill = work_item_whole(array, tensor->name, slice->out);
     return true;
 }
 
@@ -111,7 +111,7 @@ static bool read_slices(const struct ckptfs *checkpoint, const struct ckptfs_sli
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     const struct catalog *served = served_by(checkpoint, error);
-    struct fill *fills = served ? arena_array(&scratch, count, sizeof *fills, error) : NULL;
+    struct work_item *fills = served ? arena_array(&scratch, count, sizeof *fills, error) : NULL;
     if (!fills)
         return false;
     if (place < CKPTFS_HOST)

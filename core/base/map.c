@@ -50,3 +50,12 @@ bool map_put(struct map *map, struct arena *arena, const char *key, const void *
     *slot = (struct map_slot){ key, value };
     return true;
 }
+
+void *map_ensure(struct map *map, struct arena *arena, const char *key, size_t size, struct error *error)
+{
+    void *value = key ? map_get(map, key) : NULL;
+    if (value || !key)
+        return value;
+    return (value = arena_array(arena, 1, size, error)) && map_put(map, arena, key, value, error) ? value
+                                                                                                  : NULL;
+}

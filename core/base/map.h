@@ -13,3 +13,5 @@ void *map_get(const struct map *map, const char *key);
 void *map_get_prefix(const struct map *map, const char *key, size_t size);
 /* Adds or replaces. `value` must not be NULL. */
 bool map_put(struct map *map, struct arena *arena, const char *key, const void *value, struct error *error);
+/* Returns the key's value. A new key gets `size` zeroed bytes, which the arena holds. NULL gives NULL. */
+void *map_ensure(struct map *map, struct arena *arena, const char *key, size_t size, struct error *error);

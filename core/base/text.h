@@ -3,6 +3,8 @@
 
 #include "base/arena.h"
 
+#define TEXT_WORD_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
 bool text_equals(const char *text, const char *other);
 /* Returns what follows `prefix`, or NULL. */
 const char *text_after(const char *text, const char *prefix);

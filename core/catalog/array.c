@@ -180,6 +180,19 @@ const struct array *array_slice(const struct array *source, unsigned dimension, 
     return array_view(source, &shape, &strides, start * strides.dims[dimension], arena, error);
 }
 
+const struct array *array_entry(const struct array *stacked, uint64_t index, struct arena *arena,
+                                struct error *error)
+{
+    if (!stacked)
+        return NULL;
+    struct shape shape = { 0 };
+    while (shape.rank + 1 < stacked->shape.rank) {
+        shape.dims[shape.rank] = stacked->shape.dims[shape.rank + 1];
+        shape.rank++;
+    }
+    return array_range(stacked, index * shape_count(&shape), &shape, arena, error);
+}
+
 static bool check_joinable(const struct array *first, const struct array *part, unsigned dimension,
                            struct error *error)
 {

@@ -118,6 +118,9 @@ const struct array *array_view(const struct array *source, const struct shape *s
 /* The consecutive elements from `first`, as `shape`. With `first` 0, a reshape that may drop padding. */
 const struct array *array_range(const struct array *source, uint64_t first, const struct shape *shape,
                                 struct arena *arena, struct error *error);
+/* One entry of the first dimension, without that dimension. */
+const struct array *array_entry(const struct array *stacked, uint64_t index, struct arena *arena,
+                                struct error *error);
 const struct array *array_slice(const struct array *source, unsigned dimension, uint64_t start, uint64_t size,
                                 struct arena *arena, struct error *error);
 const struct array *array_concat(const struct array *const *parts, size_t count, unsigned dimension,

@@ -25,9 +25,11 @@ struct tensor {
     struct parameter_state *state; /* the optimizer's, if it was asked for */
 };
 
+typedef VECTOR(struct tensor *) tensor_list;
+
 struct catalog {
     struct arena *arena;
-    VECTOR(struct tensor *) tensors; /* in the model's own order, where the files keep it */
+    tensor_list tensors; /* in the model's own order, where the files keep it */
     struct map by_name;
     text_list groups; /* each one's settings, as a JSON object */
 

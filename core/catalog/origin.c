@@ -2,83 +2,55 @@
 
 #include "base/search.h"
 
-/* Consecutive elements of another array. */
-struct source_run {
-    const struct array *array;
-    uint64_t first, count;
+struct element {
+    const struct array *array; /* NULL if it has no single source */
+    uint64_t index;
 };
 
-static struct source_run follow_view(const struct array *array, uint64_t first, uint64_t count)
+static struct element follow_view(const struct array *array, uint64_t index)
 {
     const struct view_layout *layout = array->view.layout;
-    if (!layout)
-        return (struct source_run){ array->view.source, array->view.offset + first, count };
-    unsigned last = layout->sizes.rank - 1;
-    uint64_t row = layout->sizes.dims[last];
-    struct source_run run = { array->view.source, array->view.offset,
-                              layout->strides.dims[last] == 1 ? min_u64(count, row - first % row) : 1 };
-    for (unsigned d = layout->sizes.rank; d-- > 0; first /= layout->sizes.dims[d])
-        run.first += first % layout->sizes.dims[d] * layout->strides.dims[d];
-    return run;
+    struct element source = { array->view.source, array->view.offset + (layout ? 0 : index) };
+    for (unsigned d = layout ? layout->sizes.rank : 0; d-- > 0; index /= layout->sizes.dims[d])
+        source.index += index % layout->sizes.dims[d] * layout->strides.dims[d];
+    return source;
 }
 
-static struct source_run follow_concat(const struct array *array, uint64_t first, uint64_t count)
+static struct element follow_concat(const struct array *array, uint64_t index)
 {
     const uint64_t *ends = array->concat.ends;
-    uint64_t width = ends[array->concat.count - 1], column = first % width;
+    uint64_t width = ends[array->concat.count - 1], column = index % width;
     size_t part = find_end_after(ends, array->concat.count, column);
     uint64_t start = part ? ends[part - 1] : 0;
-    return (struct source_run){ array->concat.parts[part],
-                                first / width * (ends[part] - start) + column - start,
-                                min_u64(count, ends[part] - column) };
+    return (struct element){ array->concat.parts[part],
+                             index / width * (ends[part] - start) + column - start };
 }
 
-static struct source_run follow(const struct array *array, uint64_t first, uint64_t count)
+static struct element follow(const struct array *array, uint64_t index)
 {
     struct error ignored;
     switch (array->kind) {
     case ARRAY_DEFERRED:
-        return (struct source_run){ array->deferred.resolve(array, &ignored), first, count };
+        return (struct element){ array->deferred.resolve(array, &ignored), index };
     case ARRAY_VIEW:
-        return follow_view(array, first, count);
+        return follow_view(array, index);
     case ARRAY_CONCAT:
-        return follow_concat(array, first, count);
+        return follow_concat(array, index);
     case ARRAY_CAST:
     case ARRAY_PLUS_ONE:
     case ARRAY_FLIP:
-        return (struct source_run){ array->map.source, first, count };
+        return (struct element){ array->map.source, index };
     default:
-        return (struct source_run){ NULL, first, count };
-    }
-}
-
-void array_visit_origins(const struct array *array, uint64_t first, uint64_t count, origin_visitor *visit,
-                         void *context)
-{
-    if (array->kind == ARRAY_STORED) {
-        struct error ignored;
-        struct blob_place place;
-        size_t width = dtype_size(array->dtype);
-        if (count &&
-            blob_locate(array->stored.blob, (array->stored.offset + first) * width, &place, &ignored))
-            visit(context, &place, count * width);
-        return;
-    }
-    while (count) {
-        struct source_run run = follow(array, first, count);
-        if (run.array)
-            array_visit_origins(run.array, run.first, run.count, visit, context);
-        first += run.count;
-        count -= run.count;
+        return (struct element){ NULL, index };
     }
 }
 
 const struct file *array_origin_file(const struct array *array, uint64_t index)
 {
-    struct source_run run = { index < array->count ? array : NULL, index, 1 };
-    while (run.array && run.array->kind != ARRAY_STORED)
-        run = follow(run.array, run.first, 1);
-    return run.array ? run.array->stored.blob->file : NULL;
+    struct element element = { index < array->count ? array : NULL, index };
+    while (element.array && element.array->kind != ARRAY_STORED)
+        element = follow(element.array, element.index);
+    return element.array ? element.array->stored.blob->file : NULL;
 }
 
 const char *array_origin_path(const struct array *array, uint64_t index)

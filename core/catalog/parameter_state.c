@@ -53,8 +53,8 @@ bool tensor_add_moment(struct tensor *tensor, const char *name, const struct arr
                        struct arena *arena, struct error *error)
 {
     /* It becomes a file's name. */
-    static const char plain[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
-    size_t size = strspn(name, plain);
+
+    size_t size = strspn(name, TEXT_WORD_CHARACTERS);
     struct parameter_state *state = values ? tensor_state(tensor, arena, error) : NULL;
     if (!state)
         return error_prefix(error, "%s of %s", name, tensor->name);

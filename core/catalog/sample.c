@@ -2,6 +2,7 @@
 
 #include "base/parallel.h"
 #include "catalog/origin.h"
+#include "io/advice.h"
 
 #include <string.h>
 #include <xxhash.h>

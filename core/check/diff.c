@@ -37,14 +37,14 @@ static bool list_pairs(struct comparison *comparison, struct error *error)
     return true;
 }
 
-static bool measure_on_cpu(const struct engine *engine, const struct pair *pair, uint64_t at, uint64_t end,
-                           char *buffer, struct change *change, struct error *error)
+static bool measure_on_cpu(const struct pair *pair, uint64_t at, uint64_t end, char *buffer,
+                           struct change *change, struct error *error)
 {
     struct operand a = { pair->first->dtype, buffer }, b = { pair->second->dtype, buffer + BLOCK_BYTES };
     for (uint64_t count; at < end; at += count) {
         count = min_u64(block_elements(a.dtype, b.dtype), end - at);
-        if (!engine->backend->run(pair->first, at, count, buffer, error) ||
-            !engine->backend->run(pair->second, at, count, buffer + BLOCK_BYTES, error))
+        if (!cpu_read(pair->first, at, count, buffer, error) ||
+            !cpu_read(pair->second, at, count, buffer + BLOCK_BYTES, error))
             return error_prefix(error, "%s", pair->name);
         change_measure(change, a, b, count);
     }
@@ -70,9 +70,9 @@ static bool measure_span(void *context, const struct span *span, struct error *e
         gpu_sum_tiles(engine->gpu, (const struct array *[]){ pair->first, pair->second }, at, tiles, sums))
         for (uint64_t i = 0; i < tiles; i++, at += TILE_ELEMENTS)
             if (!change_add_tile(&change, &sums[i]) &&
-                !measure_on_cpu(engine, pair, at, at + TILE_ELEMENTS, span->buffer, &change, error))
+                !measure_on_cpu(pair, at, at + TILE_ELEMENTS, span->buffer, &change, error))
                 return false;
-    if (!measure_on_cpu(engine, pair, at, span->end, span->buffer, &change, error))
+    if (!measure_on_cpu(pair, at, span->end, span->buffer, &change, error))
         return false;
     progress_advance(&comparison->progress, (span->end - span->first) * (dtype_size(pair->first->dtype) +
                                                                          dtype_size(pair->second->dtype)));

@@ -2,16 +2,13 @@
 
 #include "base/cursor.h"
 #include "check/crc.h"
+#include "container/zip.h"
+#include "io/advice.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    READ_BYTES = 256 << 10,
-    DESCRIPTOR_BYTES = 16,
-    ITEM_END_BYTES = 4096, /* more than torch puts after an item's storage */
-    FLAG_HAS_DESCRIPTOR = 8,
-};
+enum { READ_BYTES = 256 << 10 };
 
 static void see_up_to(struct member *member, uint64_t start, const char *bytes, size_t size, size_t most_runs)
 {
@@ -52,36 +49,12 @@ bool member_read(struct member *member, uint64_t start, uint64_t end, struct err
     return end < member->size || member_read_statement(member, error);
 }
 
-/* torch states the CRC in a descriptor after the data, which is far cheaper to reach than an item's
- * directory. Other writers of zips state it in the local header. */
-static bool read_stated_crc(const struct member *member, uint32_t *crc, struct error *error)
-{
-    uint8_t record[ITEM_END_BYTES] = { 0 };
-    struct blob_place place = member->place;
-    size_t size = sizeof record; /* so that a frame reaches its own checksum, if it has one */
-    place.offset += member->size;
-    if (!(place.frame ? zstd_read(place.frame, place.offset, &size, record, error)
-                      : blob_place_read(&place, DESCRIPTOR_BYTES, record, error)))
-        return false;
-    *crc = (uint32_t)little_endian(record + 4, 4);
-    if (memcmp(record, "PK\7\b", 4) == 0 && little_endian(record + 8, 4) == (uint32_t)member->size)
-        return true;
-
-    place.offset = member->place.offset - member->header_size;
-    if (!blob_place_read(&place, 26, record, error))
-        return false;
-    *crc = (uint32_t)little_endian(record + 14, 4);
-    return (!(record[6] & FLAG_HAS_DESCRIPTOR) &&
-            little_endian(record + 22, 4) == min_u64(member->size, UINT32_MAX)) ||
-           error_set(error, ERROR_CORRUPT, "%s: the checksum of %s is missing or damaged", place.file->path,
-                     member->name);
-}
-
 bool member_read_statement(struct member *member, struct error *error)
 {
     pthread_mutex_lock(&member->lock);
     bool is_stated = member->is_stated =
-        member->is_stated || read_stated_crc(member, &member->stated_crc, error);
+        member->is_stated || zip_read_stated_crc(member->place, member->size, member->header_size,
+                                                 member->name, &member->stated_crc, error);
     pthread_mutex_unlock(&member->lock);
     return is_stated;
 }

@@ -37,8 +37,8 @@ void span_prefetch(const struct span *span, const struct array *array)
 {
     uint64_t first = span->first ? span->end : 0;
     CLEANUP(prefetch_send) struct prefetch prefetch = { 0 };
-    if (storage_is_slow())
-        prefetch_add(&prefetch, array, first, min_u64(span->end + SPAN_ELEMENTS, array->count) - first);
+
+    prefetch_add(&prefetch, array, first, min_u64(span->end + SPAN_ELEMENTS, array->count) - first);
 }
 
 uint64_t block_elements(enum dtype dtype, enum dtype other)

@@ -28,8 +28,7 @@ typedef bool span_job(void *context, const struct span *span, struct error *erro
 bool span_plan_run(const struct span_plan *plan, const struct engine *engine, span_job *job, void *context,
                    struct error *error);
 
-/* Asks for the sources of the next span of `array`, and of this one if it is the first, unless the files seem
- * to be cached. */
+/* Asks for the sources of the next span of `array`, and of this one if it is the first. */
 void span_prefetch(const struct span *span, const struct array *array);
 /* How many elements fill a block, in the wider of two types. */
 uint64_t block_elements(enum dtype dtype, enum dtype other);

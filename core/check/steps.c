@@ -20,14 +20,13 @@ struct file_steps {
 };
 
 /* A count that cannot be read fails its checksum, or is reported with the tensors. */
-static struct step read_step(const struct verification *verification, const struct tensor *tensor)
+static struct step read_step(const struct tensor *tensor)
 {
     const struct array *stored = tensor->state->step_tensor;
     struct step step = { tensor->state->step, tensor->name, NULL };
     struct error ignored;
     uint64_t element;
-    if (!stored || stored->count != 1 ||
-        !verification->model->engine.backend->run(stored, 0, 1, &element, &ignored))
+    if (!stored || stored->count != 1 || !cpu_read(stored, 0, 1, &element, &ignored))
         return step;
     step.number = step_from_number(elements_value(stored->dtype, &element, 0));
     step.path = array_origin_path(stored, 0);
@@ -39,9 +38,8 @@ typedef VECTOR(struct file_steps *) file_steps_list;
 static bool count_in_file(struct map *by_path, file_steps_list *files, struct step step, struct arena *arena,
                           struct error *error)
 {
-    struct file_steps *file = map_get(by_path, step.path);
-    if (!file && !((file = arena_new(arena, struct file_steps, error)) &&
-                   map_put(by_path, arena, step.path, file, error) && vector_push(arena, files, file, error)))
+    struct file_steps *file = map_ensure(by_path, arena, step.path, sizeof *file, error);
+    if (!file || (!file->count && !vector_push(arena, files, file, error)))
         return false;
     if (!file->count++ || step.number > file->highest.number)
         file->highest = step;
@@ -91,7 +89,7 @@ bool verification_check_steps(struct verification *verification, struct error *e
     vector_each (tensor, &verification->catalog->tensors) {
         if (!(*tensor)->state)
             continue;
-        struct step step = read_step(verification, *tensor);
+        struct step step = read_step(*tensor);
         highest = step.number > highest.number ? step : highest;
         if (step.path && !count_in_file(&by_path, &files, step, &verification->arena, error))
             return false;

@@ -59,13 +59,12 @@ static bool is_weight(struct planner *planner, const char *name)
 static bool find_sampled_twin(struct planner *planner, const struct tensor *tensor,
                               const struct tensor **twin)
 {
-    array_reader *read = planner->verification->model->engine.backend->run;
     const struct array *values = tensor->values;
     struct error ignored;
     uint64_t digest;
     bool match = false;
     *twin = NULL;
-    if (array_is_sampled_whole(values) || !array_sample_start(values, read, &digest, &ignored))
+    if (array_is_sampled_whole(values) || !array_sample_start(values, cpu_read, &digest, &ignored))
         return true;
     const char *key = arena_format(planner->arena, planner->error, "%d %s %" PRIx64, values->dtype,
                                    shape_text(&values->shape).text, digest);
@@ -73,7 +72,7 @@ static bool find_sampled_twin(struct planner *planner, const struct tensor *tens
     if (!earlier)
         return key && map_put(&planner->by_start, planner->arena, key, tensor, planner->error);
     if (!(earlier->is_own_parameter && tensor->is_own_parameter) &&
-        array_samples_match(values, earlier->values, read, &match, &ignored) && match)
+        array_samples_match(values, earlier->values, cpu_read, &match, &ignored) && match)
         *twin = earlier;
     return true;
 }

@@ -74,7 +74,7 @@ static bool read_block(struct verification *verification, const char *name, cons
                        const struct block *block, char *out)
 {
     struct error error = { 0 };
-    bool is_read = verification->model->engine.backend->run(array, block->first, block->count, out, &error);
+    bool is_read = cpu_read(array, block->first, block->count, out, &error);
     if (!is_read)
         findings_add_error(&verification->findings, &error, array_origin_path(array, block->first), name);
     progress_advance(&verification->progress, block->count * dtype_size(array->dtype));

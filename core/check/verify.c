@@ -51,8 +51,8 @@ static bool report_checksums(struct verification *verification, struct error *er
                 return false;
         }
     }
-    return blame_members(&verification->checksums.members, &suspects, verification->model->engine.threads,
-                         &verification->findings, error);
+    return blame_members(&verification->checksums.members, &suspects,
+                         verification->model->engine.settings.threads, &verification->findings, error);
 }
 
 static bool run_checks(struct verification *verification, struct error *error)

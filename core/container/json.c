@@ -221,6 +221,18 @@ double json_real(const cJSON *number, double otherwise)
     return cJSON_IsRaw(number) ? strtod(number->valuestring, NULL) : otherwise;
 }
 
+uint64_t json_size(const cJSON *number, uint64_t otherwise)
+{
+    int64_t size = json_integer(number, 0);
+    return size > 0 && size <= INT32_MAX ? (uint64_t)size : otherwise;
+}
+
+bool json_is_on(const cJSON *value)
+{
+    const char *text = cJSON_GetStringValue(value);
+    return cJSON_IsTrue(value) || (value && value->child) || json_real(value, 0) != 0 || (text && *text);
+}
+
 static bool not_added(cJSON *item, struct error *error)
 {
     cJSON_Delete(item);

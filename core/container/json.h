@@ -23,6 +23,10 @@ cJSON *json_get(const cJSON *object, const char *key);
 const char *json_text(const cJSON *object, const char *key);
 int64_t json_integer(const cJSON *number, int64_t otherwise);
 double json_real(const cJSON *number, double otherwise);
+/* Gives `otherwise` unless it is a positive integer of 31 bits. */
+uint64_t json_size(const cJSON *number, uint64_t otherwise);
+/* Python's truth. */
+bool json_is_on(const cJSON *value);
 
 /* Adds or replaces, and takes `item`, which may be NULL after a failed allocation. */
 bool json_set(cJSON *object, const char *key, cJSON *item, struct error *error);

@@ -262,3 +262,30 @@ bool zip_take_content(struct cursor *in, uint64_t stated_size, struct cursor *co
     }
     return error_set(error, ERROR_INCOMPLETE, "ends inside a zip member");
 }
+
+/* torch states the CRC in a descriptor after the data, which is far cheaper to reach than an item's
+ * directory. Other writers of zips state it in the local header. */
+bool zip_read_stated_crc(struct blob_place data, uint64_t data_size, uint32_t header_size, const char *name,
+                         uint32_t *crc, struct error *error)
+{
+    enum { ITEM_END_BYTES = 4096 }; /* more than torch puts after an item's storage */
+    uint8_t record[ITEM_END_BYTES] = { 0 };
+    struct blob_place place = data;
+    size_t size = sizeof record; /* so that a frame reaches its own checksum, if it has one */
+    place.offset += data_size;
+    if (!(place.frame ? zstd_read(place.frame, place.offset, &size, record, error)
+                      : blob_place_read(&place, DESCRIPTOR_BYTES, record, error)))
+        return false;
+    *crc = (uint32_t)little_endian(record + 4, 4);
+    if (has_signature(record, "PK\7\b") && little_endian(record + 8, 4) == (uint32_t)data_size)
+        return true;
+
+    place.offset = data.offset - header_size;
+    if (!blob_place_read(&place, 26, record, error))
+        return false;
+    *crc = (uint32_t)little_endian(record + 14, 4);
+    return (!(record[6] & FLAG_HAS_DESCRIPTOR) &&
+            little_endian(record + 22, 4) == min_u64(data_size, UINT32_MAX)) ||
+           error_set(error, ERROR_CORRUPT, "%s: the checksum of %s is missing or damaged", place.file->path,
+                     name);
+}

@@ -36,3 +36,6 @@ bool zip_header_size(const struct blob *archive, uint64_t header_offset, uint32_
 const char *zip_take_header(struct cursor *in, uint64_t *stated_size, struct arena *arena,
                             struct error *error);
 bool zip_take_content(struct cursor *in, uint64_t stated_size, struct cursor *content, struct error *error);
+/* The CRC that such an archive states for the member whose data is at `data`. `name` is for messages. */
+bool zip_read_stated_crc(struct blob_place data, uint64_t data_size, uint32_t header_size, const char *name,
+                         uint32_t *crc, struct error *error);

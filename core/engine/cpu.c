@@ -1,7 +1,6 @@
 /* The CPU back end: evaluates an array by recursion, reading straight into the output where it can. */
 #include "engine/cpu.h"
 
-#include "engine/backend.h"
 #include "engine/cast.h"
 #include "engine/element.h"
 
@@ -86,10 +85,3 @@ bool cpu_read(const struct array *array, uint64_t first, uint64_t count, void *o
     }
     __builtin_unreachable();
 }
-
-static const char *instruction_set(void)
-{
-    return cast_best_kernels()->name;
-}
-
-const struct backend cpu_backend = { instruction_set, cpu_read };

@@ -4,9 +4,6 @@
 
 #include <string.h>
 
-/* From this size on, a read per run costs less than a second copy. */
-enum { DIRECT_RUN_BYTES = 16 << 10 };
-
 struct joining {
     char *out;
     struct error *error;

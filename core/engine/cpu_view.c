@@ -3,13 +3,9 @@
 #include "engine/cpu.h"
 
 #include "engine/pieces.h"
+#include "io/advice.h"
 
 #include <string.h>
-
-enum {
-    MAX_GAP_BYTES = 4 << 10,    /* reading through this much costs about what another read does */
-    DIRECT_RUN_BYTES = 16 << 10 /* from this size on, a read per run costs less than a second copy */
-};
 
 struct gather {
     const struct array *source;
@@ -72,7 +68,7 @@ static bool read_box(const struct gather *gather, const struct shape *box, uint6
     uint64_t room = CPU_BLOCK_BYTES / size, stride = gather->strides[widest];
     uint64_t layer_span = span - (box->dims[widest] - 1) * stride;
     bool is_sparse =
-        stride > layer_span + MAX_GAP_BYTES / size || (run * size >= DIRECT_RUN_BYTES && widest != last);
+        stride > layer_span + READ_THROUGH_BYTES / size || (run * size >= DIRECT_RUN_BYTES && widest != last);
     if (!is_sparse && span <= room)
         return gather_box(gather, box, offset, span, out);
 

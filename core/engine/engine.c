@@ -3,6 +3,7 @@
 #include "engine/prebuild.h"
 #include "engine/prefetch.h"
 #include "gpu/gpu.h"
+#include "io/advice.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -29,6 +30,17 @@ static const struct extent *find_extent(const struct node *file, uint64_t offset
     return &file->extents.items[low];
 }
 
+struct file_part file_part_at(const struct node *file, uint64_t offset, uint64_t end)
+{
+    const struct extent *extent = find_extent(file, offset);
+    uint64_t start = offset - extent->offset,
+             stop = min_u64(end - extent->offset, array_bytes(extent->array));
+    size_t width = dtype_size(extent->array->dtype);
+    struct work_item item = { extent->array, start / width, divide_up(stop, width) - start / width, NULL,
+                              extent->tensor_name };
+    return (struct file_part){ item, start % width, stop - start };
+}
+
 static bool is_mere_copy(const struct work_item *items, size_t count)
 {
     for (size_t i = 0; i < count; i++)
@@ -42,19 +54,18 @@ bool engine_run(const struct engine *engine, const struct work_item *items, size
     if (engine->gpu && !is_mere_copy(items, count) && gpu_read(engine->gpu, items, count))
         return true;
     for (const struct work_item *item = items; item < items + count; item++)
-        if (!engine->backend->run(item->array, item->first, item->count, item->out, error))
+        if (!cpu_read(item->array, item->first, item->count, item->out, error))
             return work_item_blame(item, error);
     return true;
 }
 
 /* A range may start or end inside an element, which then passes through a buffer of its own. */
-static bool read_part_of_element(const struct engine *engine, const struct work_item *item, size_t skipped,
-                                 size_t size, struct error *error)
+static bool read_part_of_element(const struct file_part *part, void *out, struct error *error)
 {
     char element[sizeof(uint64_t)];
-    if (!engine->backend->run(item->array, item->first, 1, element, error))
-        return work_item_blame(item, error);
-    memcpy(item->out, element + skipped, size);
+    if (!cpu_read(part->item.array, part->item.first, 1, element, error))
+        return work_item_blame(&part->item, error);
+    memcpy(out, element + part->skipped, part->size);
     return true;
 }
 
@@ -63,22 +74,21 @@ static bool read_extents(const struct engine *engine, const struct node *file, u
 {
     struct work_item items[ENGINE_BATCH_ITEMS];
     size_t count = 0;
-    for (const struct extent *extent = find_extent(file, offset); offset < end;) {
-        const struct array *array = extent->array;
-        uint64_t inside = offset - extent->offset, size = min_u64(end - offset, array_bytes(array) - inside);
-        size_t width = dtype_size(array->dtype), skipped = inside % width;
-        struct work_item item = { array, inside / width, size / width, out, extent->tensor_name };
-        if (skipped || !item.count) {
-            size = min_u64(size, width - skipped);
-            if (!read_part_of_element(engine, &item, skipped, size, error))
+    while (offset < end) {
+        struct file_part part = file_part_at(file, offset, end);
+        size_t width = dtype_size(part.item.array->dtype);
+        if (part.skipped || part.size < width) {
+            part.size = min_u64(part.size, width - part.skipped);
+            if (!read_part_of_element(&part, out, error))
                 return false;
         } else {
-            size = item.count * width;
-            items[count++] = item;
+            part.item.count = part.size / width;
+            part.item.out = out;
+            part.size = part.item.count * width;
+            items[count++] = part.item;
         }
-        out += size;
-        offset += size;
-        extent += inside + size == array_bytes(array);
+        out += part.size;
+        offset += part.size;
         if (count == COUNT_OF(items) || offset == end) {
             if (!engine_run(engine, items, count, error))
                 return false;
@@ -91,11 +101,9 @@ static bool read_extents(const struct engine *engine, const struct node *file, u
 static void prefetch_extents(const struct node *file, uint64_t offset, uint64_t end)
 {
     CLEANUP(prefetch_send) struct prefetch prefetch = { 0 };
-    for (const struct extent *extent = find_extent(file, offset); offset < end; extent++) {
-        const struct array *array = extent->array;
-        uint64_t inside = offset - extent->offset, size = min_u64(end - offset, array_bytes(array) - inside);
-        prefetch_add(&prefetch, array, inside / dtype_size(array->dtype), size / dtype_size(array->dtype));
-        offset += size;
+    for (struct file_part part; offset < end; offset += part.size) {
+        part = file_part_at(file, offset, end);
+        prefetch_add(&prefetch, part.item.array, part.item.first, part.item.count);
     }
 }
 
@@ -107,10 +115,9 @@ static bool build_range(const void *engine, const struct node *file, uint64_t of
 
 bool engine_start(struct engine *engine, const struct engine_settings *settings, struct error *error)
 {
-    *engine = (struct engine){ .backend = &cpu_backend,
-                               .settings = *settings,
+    *engine = (struct engine){ .settings = *settings,
                                .held_gpus = calloc(ENGINE_HELD_GPUS, sizeof *engine->held_gpus),
-                               .threads = settings->threads,
+
                                .prebuilder = prebuilder_new(build_range, engine, settings->threads, error) };
     if (!engine->held_gpus || !engine->prebuilder)
         return error_no_memory(error);
@@ -129,8 +136,8 @@ void engine_stop(struct engine *engine)
 
 struct gpu *engine_open_gpu(const struct engine *engine, unsigned index, struct error *error)
 {
-    return gpu_open(&(struct gpu_settings){ index, engine->threads, engine->settings.gpu_memory_bytes },
-                    error);
+    return gpu_open(
+        &(struct gpu_settings){ index, engine->settings.threads, engine->settings.gpu_memory_bytes }, error);
 }
 
 const char *engine_device_name(const struct engine *engine)
@@ -175,7 +182,7 @@ bool engine_read(const struct engine *engine, const struct node *file, uint64_t 
     /* The longer the run, the further it will go. A lone read's own pieces are still fetched side by side. */
     uint64_t from = offset, to = end;
     if (is_in_run ? read_ahead_advance(ahead, &from, &to, 4 * ahead->run_bytes, file->size)
-                  : size >= SCATTERED_READ_BYTES && storage_is_slow())
+                  : size >= SCATTERED_READ_BYTES)
         prefetch_extents(file, from, to);
     if (ahead && !is_small)
         ahead->has_large_reads = true;

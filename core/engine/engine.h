@@ -1,8 +1,8 @@
 /* Turns a byte range of a virtual file into work items for a back end. */
 #pragma once
 
-#include "engine/backend.h"
 #include "engine/progress.h"
+#include "engine/work_item.h"
 #include "view/tree.h"
 
 struct engine_settings {
@@ -15,13 +15,12 @@ struct engine_settings {
 enum { ENGINE_HELD_GPUS = 16 };
 
 struct engine {
-    const struct backend *backend;
+
     /* Where work for the host's memory runs, or NULL. ENGINE_AUTO leaves it so, since the sizes from which a
      * GPU would gain have not been measured. */
     struct gpu *gpu;
     struct engine_settings settings;
     struct gpu *_Atomic *held_gpus; /* those that were filled, whose buffers the next fill will want */
-    unsigned threads;
     struct prebuilder *prebuilder;
     progress_listener *on_progress; /* of an export, or NULL; set these two after engine_start */
     void *progress_context;
@@ -41,6 +40,16 @@ bool engine_run(const struct engine *engine, const struct work_item *items, size
                 struct error *error);
 /* How many items are worth gathering for one call. */
 enum { ENGINE_BATCH_ITEMS = 128 };
+
+/* What one extent has of a byte range of a file. */
+struct file_part {
+    struct work_item item; /* every element that it touches, with no `out` */
+    size_t skipped;        /* the first element's bytes that come before it */
+    uint64_t size;
+};
+
+/* The part that starts at `offset`, which must be before `end` and inside the file. */
+struct file_part file_part_at(const struct node *file, uint64_t offset, uint64_t end);
 
 /* One reader's progress through a file. Zero-initialise; threads may share it. */
 struct read_ahead {

@@ -1,4 +1,4 @@
-/* The fills are laid end to end and cut into jobs of one size, so that many small arrays share a job and a
+/* The items are laid end to end and cut into jobs of one size, so that many small arrays share a job and a
  * large one is shared among threads. */
 #include "engine/fill.h"
 
@@ -37,9 +37,10 @@ static size_t take_items(const struct filling *filling, uint64_t *offset, uint64
         struct work_item item = filling->wholes[i];
         uint64_t start = i ? filling->ends[i - 1] : 0, stop = min_u64(filling->ends[i], end);
         size_t width = dtype_size(item.array->dtype);
-        item.first = (*offset - start) / width;
-        item.count = min_u64(item.count, (stop - start) / width) - item.first;
-        item.out = (char *)item.out + item.first * width;
+        uint64_t done = (*offset - start) / width;
+        item.first += done;
+        item.count = min_u64(item.count, (stop - start) / width) - done;
+        item.out = (char *)item.out + done * width;
         items[count] = item;
         *offset = stop;
     }
@@ -79,7 +80,8 @@ static bool run_jobs(struct filling *filling, struct error *error)
 {
     const struct engine *engine = filling->engine;
     uint64_t most = filling->target ? UPLOAD_JOB_BYTES : engine->gpu ? DOWNLOAD_JOB_BYTES : CPU_JOB_BYTES;
-    uint64_t share = divide_up(filling->total_bytes / engine->threads + 1, LEAST_JOB_BYTES) * LEAST_JOB_BYTES;
+    uint64_t share =
+        divide_up(filling->total_bytes / engine->settings.threads + 1, LEAST_JOB_BYTES) * LEAST_JOB_BYTES;
     filling->job_bytes = min_u64(most, share);
     return !filling->total_bytes ||
            engine_share(engine, divide_up(filling->total_bytes, filling->job_bytes), run_job, filling, error);
@@ -94,28 +96,25 @@ static void ask_for_huge_pages(void *out, uint64_t size)
         madvise((char *)out - before, before + size, MADV_HUGEPAGE);
 }
 
-bool engine_fill(const struct engine *engine, const struct fill *fills, size_t count, int place,
+bool engine_fill(const struct engine *engine, const struct work_item *items, size_t count, int place,
                  struct error *error)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    struct work_item *wholes = arena_array(&scratch, count, sizeof *wholes, error);
     uint64_t *ends = arena_array(&scratch, count, sizeof *ends, error);
-    struct filling filling = { .engine = engine, .wholes = wholes, .ends = ends, .count = count };
-    if (!wholes || !ends)
+    struct filling filling = { .engine = engine, .wholes = items, .ends = ends, .count = count };
+    if (!ends)
         return false;
     for (size_t i = 0; i < count; i++) {
-        const struct array *array = fills[i].array;
-        wholes[i] = (struct work_item){ array, 0, array->count, fills[i].out, fills[i].name };
+        uint64_t size = items[i].count * dtype_size(items[i].array->dtype);
         if (place == FILL_HOST)
-            ask_for_huge_pages(fills[i].out, array_bytes(array));
-        ends[i] = filling.total_bytes +=
-            divide_up(array_bytes(array), WIDEST_ELEMENT_BYTES) * WIDEST_ELEMENT_BYTES;
+            ask_for_huge_pages(items[i].out, size);
+        ends[i] = filling.total_bytes += divide_up(size, WIDEST_ELEMENT_BYTES) * WIDEST_ELEMENT_BYTES;
     }
     if (place == FILL_HOST)
         return run_jobs(&filling, error);
     if (!(filling.target = engine_open_gpu(engine, (unsigned)place, error)))
         return false;
-    bool is_done = gpu_prepare_writes(filling.target, wholes, count, error) && run_jobs(&filling, error);
+    bool is_done = gpu_prepare_writes(filling.target, items, count, error) && run_jobs(&filling, error);
     gpu_close(atomic_exchange(&engine->held_gpus[place % ENGINE_HELD_GPUS], filling.target));
     return is_done;
 }

@@ -1,12 +1,13 @@
 #include "engine/prefetch.h"
 
 #include "engine/sources.h"
+#include "io/advice.h"
 #include "io/decompress.h"
 
 #include <stdlib.h>
 
 enum {
-    GAP_BYTES = 4 << 10,            /* costs less to read through than another request does */
+
     HEADER_BYTES = 4 << 10,         /* is more than comes before a storage in its archive */
     SMALL_ARCHIVE_BYTES = 32 << 10, /* comes whole, with its neighbours, sooner than its two ends do */
     MOST_RANGES = 1 << 16
@@ -53,8 +54,10 @@ static bool add_archived(void *context, const struct array *array, uint64_t firs
 void prefetch_add(struct prefetch *prefetch, const struct array *array, uint64_t first, uint64_t count)
 {
     struct error ignored; /* the read itself will meet it again */
-    sources_visit(&(struct source_walk){ add_stored, prefetch, GAP_BYTES, &ignored, add_archived }, array,
-                  first, count);
+    if (storage_is_slow())
+        sources_visit(
+            &(struct source_walk){ add_stored, prefetch, READ_THROUGH_BYTES, &ignored, add_archived }, array,
+            first, count);
 }
 
 static int compare_ranges(const void *a, const void *b)
@@ -73,7 +76,9 @@ void prefetch_send(struct prefetch *prefetch)
         qsort(ranges, count, sizeof *ranges, compare_ranges);
     for (size_t i = 0; i < count;) {
         struct file_range joined = ranges[i];
-        for (; i < count && ranges[i].file == joined.file && ranges[i].start <= joined.end + GAP_BYTES; i++)
+        for (;
+             i < count && ranges[i].file == joined.file && ranges[i].start <= joined.end + READ_THROUGH_BYTES;
+             i++)
             joined.end = max_u64(joined.end, ranges[i].end);
         file_prefetch(joined.file, joined.start, joined.end - joined.start);
     }

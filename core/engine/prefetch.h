@@ -16,6 +16,7 @@ struct prefetch {
     VECTOR(struct file_range) ranges;
 };
 
+/* Does nothing while the sources seem to be cached. */
 void prefetch_add(struct prefetch *prefetch, const struct array *array, uint64_t first, uint64_t count);
 /* Joins the pieces that lie side by side in a file, asks for them, and frees the list. For CLEANUP. */
 void prefetch_send(struct prefetch *prefetch);

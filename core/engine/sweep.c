@@ -59,13 +59,13 @@ bool engine_share(const struct engine *engine, uint64_t count, sweep_job *job, v
                   struct error *error)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    struct sweep sweep = { job,  context, min_u64(engine->threads, count), PTHREAD_MUTEX_INITIALIZER,
+    struct sweep sweep = { job,  context, min_u64(engine->settings.threads, count), PTHREAD_MUTEX_INITIALIZER,
                            NULL, false };
     if (!(sweep.shares = arena_array(&scratch, sweep.count, sizeof *sweep.shares, error)))
         return false;
     for (size_t i = 0; i < sweep.count; i++)
         sweep.shares[i] = (struct share){ count * i / sweep.count, count * (i + 1) / sweep.count };
-    return parallel_run(sweep.count, engine->threads, work_through, &sweep, error);
+    return parallel_run(sweep.count, engine->settings.threads, work_through, &sweep, error);
 }
 
 struct file_sweep {

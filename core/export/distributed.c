@@ -7,8 +7,8 @@
 #include "export/fingerprint.h"
 #include "export/leftovers.h"
 #include "export/receipt.h"
-#include "export/removal.h"
 #include "export/source_check.h"
+#include "io/listing.h"
 
 #include <errno.h>
 #include <stdio.h>

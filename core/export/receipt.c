@@ -1,8 +1,8 @@
 #include "export/receipt.h"
 
 #include "base/text.h"
-#include "export/removal.h"
 #include "export/staging.h"
+#include "io/listing.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -5,16 +5,12 @@
 #include "check/blame.h"
 #include "engine/prefetch.h"
 #include "engine/sources.h"
+#include "io/advice.h"
 
 #include <stdio.h>
 #include <string.h>
 
-enum { SLACK_BYTES = 4096, NUMBER_BYTES = 8, RUNS_PER_BATCH = 64 };
-
-struct array_run {
-    const struct extent *extent;
-    uint64_t first, count;
-};
+enum { NUMBER_BYTES = 8, RUNS_PER_BATCH = 64 };
 
 /* A zip, or else the one storage of an item of DCP. */
 struct archive {
@@ -26,7 +22,7 @@ struct archive {
 struct lister {
     const struct export_job *job;
     struct checksums *checksums;
-    VECTOR(struct array_run) runs;
+    VECTOR(struct work_item) runs;
     pthread_mutex_t lock;
     struct arena arena; /* this and the fields below are under lock */
     struct map seen;    /* from a place to its blob, and from a zip to itself */
@@ -88,35 +84,32 @@ static bool note_source(void *context, struct blob *blob, uint64_t offset, uint6
 static bool walk_batch(void *context, size_t batch, struct error *error)
 {
     struct lister *lister = context;
-    const struct array_run *first = lister->runs.items + batch * RUNS_PER_BATCH,
+    const struct work_item *first = lister->runs.items + batch * RUNS_PER_BATCH,
                            *end =
                                lister->runs.items + min_u64((batch + 1) * RUNS_PER_BATCH, lister->runs.count);
     struct prefetch prefetch = { .wants_only_headers = true };
-    for (const struct array_run *run = first; run < end && storage_is_slow(); run++)
-        prefetch_add(&prefetch, run->extent->array, run->first, run->count);
+    for (const struct work_item *run = first; run < end; run++)
+        prefetch_add(&prefetch, run->array, run->first, run->count);
     prefetch_send(&prefetch);
 
-    struct source_walk walk = { note_source, lister, SLACK_BYTES, error, NULL };
-    for (const struct array_run *run = first; run < end; run++) {
+    struct source_walk walk = { note_source, lister, READ_THROUGH_BYTES, error, NULL };
+    for (const struct work_item *run = first; run < end; run++) {
         if (*lister->job->is_interrupted)
             return error_set(error, ERROR_SYSTEM, "was interrupted");
-        if (!sources_visit(&walk, run->extent->array, run->first, run->count))
-            return run->extent->tensor_name && error_prefix(error, "%s", run->extent->tensor_name);
+        if (!sources_visit(&walk, run->array, run->first, run->count))
+            return work_item_blame(run, error);
     }
     return true;
 }
 
 static bool list_runs(struct lister *lister, const struct share_entry *entry, struct error *error)
 {
-    vector_each (extent, &entry->node->extents) {
-        uint64_t start = max_u64(entry->start, extent->offset), width = dtype_size(extent->array->dtype);
-        uint64_t end = min_u64(entry->end, extent->offset + array_bytes(extent->array));
-        if (start >= end || extent->array->kind == ARRAY_MEMORY)
-            continue;
-        uint64_t first = (start - extent->offset) / width;
-        struct array_run run = { extent, first, divide_up(end - extent->offset, width) - first };
-        if (!vector_push(&lister->arena, &lister->runs, run, error))
+    for (uint64_t offset = entry->start; offset < entry->end;) {
+        struct file_part part = file_part_at(entry->node, offset, entry->end);
+        if (part.item.array->kind != ARRAY_MEMORY &&
+            !vector_push(&lister->arena, &lister->runs, part.item, error))
             return false;
+        offset += part.size;
     }
     return true;
 }
@@ -172,7 +165,7 @@ static bool list_members(struct lister *lister, const struct share *share, struc
         if (!list_runs(lister, entry, error))
             return false;
     /* Where nothing waits, more threads than processors only fight over the locks. */
-    unsigned threads = storage_is_slow() ? IO_THREADS : share->job->engine->threads;
+    unsigned threads = storage_is_slow() ? IO_THREADS : share->job->engine->settings.threads;
     return parallel_run(divide_up(lister->runs.count, RUNS_PER_BATCH), threads, walk_batch, lister, error) &&
            parallel_run(lister->archives.count, threads, add_members, lister, error);
 }

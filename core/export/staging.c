@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "export/removal.h"
 #include "io/file.h"
+#include "io/listing.h"
 #include "io/path.h"
 
 #include <errno.h>

@@ -1,6 +1,7 @@
 #include "format/format.h"
 
 #include "base/text.h"
+#include "container/torch_tensor.h"
 
 /* The first match wins: Megatron's folders are DCP folders too, so it comes before that. */
 static const struct format *const formats[] = {
@@ -67,4 +68,13 @@ bool format_check_pieces(uint64_t pieces, struct error *error)
 bool format_hint_one_save(struct error *error)
 {
     return error_hint(error, "Copy every rank's files from one save into a folder of their own.");
+}
+
+const struct array *format_plain_tensor(void *context, const struct value *value)
+{
+    struct loader *loader = context;
+    struct stored_tensor stored;
+    return torch_tensor_parse(value, &stored, loader->error)
+               ? array_stored(&stored, loader->arena, loader->error)
+               : NULL;
 }

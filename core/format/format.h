@@ -39,6 +39,10 @@ void format_describe_all(char *buffer, size_t size);
 bool deepspeed_read_step(struct file_set *files, const struct folder *tag, int64_t *step,
                          struct error *error);
 
+/* The array of a pickled tensor that is not sharded. `context` is the loader. */
+struct value;
+const struct array *format_plain_tensor(void *context, const struct value *value);
+
 /* Fails for a file that the checkpoint needs and its folder lacks. */
 bool format_missing_file(const struct folder *folder, const char *name, struct error *error);
 bool format_missing_rank(struct loader *loader, const struct folder *folder, uint64_t rank, uint64_t ranks,

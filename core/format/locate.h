@@ -22,14 +22,6 @@ struct location {
 bool locate(const struct locate_request *request, struct location *location, struct file_set *files,
             struct arena *arena, struct error *error);
 
-/* Whether an entry of a run's folder is one of its checkpoints, and of which step. */
-bool run_checkpoint_step(const struct folder_entry *entry, uint64_t *step);
-/* The names of a run's checkpoints that `latest` and `best` stand for. NULL, with an error, if there is none.
- */
-const char *run_latest(const struct folder *run, struct file_set *files, struct arena *arena,
-                       struct error *error);
-const char *run_best(const struct folder *run, struct arena *arena, struct error *error);
-
 /* The one word in a file such as `latest`, less what editors and shells put around it. */
 const char *locate_read_word(const char *path, struct file_set *files, struct arena *arena,
                              struct error *error);

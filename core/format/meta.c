@@ -88,8 +88,7 @@ static uint64_t slice_size(const struct release *release, const char *name, unsi
 
 static uint64_t parameter(const struct release *release, const char *key, uint64_t otherwise)
 {
-    int64_t size = json_integer(json_get(release->params, key), 0);
-    return size > 0 && size <= INT32_MAX ? (uint64_t)size : otherwise;
+    return json_size(json_get(release->params, key), otherwise);
 }
 
 /* Nothing records the number of ranks, but their query heads must add up. */

@@ -18,15 +18,6 @@ bool optimizer_state_excuse(struct loader *loader, bool is_read)
     return catalog->state_lost != NULL;
 }
 
-const struct array *optimizer_state_plain_tensor(void *context, const struct value *value)
-{
-    struct loader *loader = context;
-    struct stored_tensor stored;
-    return torch_tensor_parse(value, &stored, loader->error)
-               ? array_stored(&stored, loader->arena, loader->error)
-               : NULL;
-}
-
 bool optimizer_state_add(struct loader *loader, struct tensor *tensor, const char *key,
                          const struct value *value, state_tensor_reader *read, void *context)
 {

@@ -8,11 +8,8 @@
 /* If `is_read` is false, keeps the loader's error as the reason why there is no state. */
 bool optimizer_state_excuse(struct loader *loader, bool is_read);
 
-/* Makes the array for a tensor in a saved state. */
+/* Makes the array for a tensor in a saved state, as format_plain_tensor does for a file of torch.save. */
 typedef const struct array *state_tensor_reader(void *context, const struct value *value);
-/* The one for a file of torch.save. Its context is the loader. */
-state_tensor_reader optimizer_state_plain_tensor;
-
 /* Adds one entry of a parameter's state: a moment, the step, or a setting, which is passed over. */
 bool optimizer_state_add(struct loader *loader, struct tensor *tensor, const char *key,
                          const struct value *value, state_tensor_reader *read, void *context);

@@ -26,12 +26,10 @@ void joiner_destroy(struct joiner *joiner)
 const struct array *joiner_read_tensor(struct joiner *joiner, const char *name, const struct value *value)
 {
     struct loader *loader = joiner->loader;
-    struct stored_tensor stored;
+
     if (!name)
         return error_null(loader->error, ERROR_CORRUPT, "a tensor's name is not text");
-    const struct array *array = torch_tensor_parse(value, &stored, loader->error)
-                                    ? array_stored(&stored, loader->arena, loader->error)
-                                    : NULL;
+    const struct array *array = format_plain_tensor(loader, value);
     if (!array)
         error_prefix(loader->error, "%s", name);
     return array;
@@ -69,9 +67,9 @@ bool joiner_expect_equal(struct joiner *joiner, struct repeat repeat)
 static bool expect_copy(struct joiner *joiner, struct repeat repeat)
 {
     struct error *error = joiner->loader->error;
-    unsigned *count = map_get(&joiner->comparisons, repeat.second.path);
-    if (!count && (!(count = arena_new(&joiner->scratch, unsigned, error)) ||
-                   !map_put(&joiner->comparisons, &joiner->scratch, repeat.second.path, count, error)))
+    unsigned *count =
+        map_ensure(&joiner->comparisons, &joiner->scratch, repeat.second.path, sizeof *count, error);
+    if (!count)
         return false;
     return (*count)++ < COPIES_COMPARED_PER_FILE ? joiner_expect_equal(joiner, repeat)
                                                  : keep_evidence(joiner, repeat);

@@ -46,6 +46,14 @@ const struct run_checkpoint *run_survey_best(const struct run_survey *survey, co
 /* A checkpoint's trainer_state.json. The caller owns it. */
 struct cJSON *run_load_state(const struct run_checkpoint *checkpoint, struct error *error);
 
+/* Whether an entry of a run's folder is one of its checkpoints, and of which step. */
+bool run_checkpoint_step(const struct folder_entry *entry, uint64_t *step);
+/* The names of a run's checkpoints that `latest` and `best` stand for. NULL, with an error, if there is none.
+ */
+const char *run_latest(const struct folder *run, struct file_set *files, struct arena *arena,
+                       struct error *error);
+const char *run_best(const struct folder *run, struct arena *arena, struct error *error);
+
 /* run_marks.c. Fills in all that follows `step`. */
 void run_inspect(struct run_checkpoint *checkpoint, int64_t tracked_step);
 /* Whether its name alone makes an entry one of a run's checkpoints. */

@@ -44,11 +44,9 @@ static struct tally *tally_of(const struct comparer *comparer, const struct file
 
 static bool count_probe(struct comparer *comparer, const struct file *file)
 {
-    struct error *error = comparer->loader->error;
-    struct tally *tally = tally_of(comparer, file);
-    return (tally || ((tally = arena_new(&comparer->scratch, struct tally, error)) &&
-                      map_put(&comparer->tallies, &comparer->scratch, file->path, tally, error))) &&
-           ++tally->probes;
+    struct tally *tally = map_ensure(&comparer->tallies, &comparer->scratch, file->path, sizeof *tally,
+                                     comparer->loader->error);
+    return tally && ++tally->probes;
 }
 
 static bool add_probe(struct comparer *comparer, const struct tensor *tensor, uint64_t first, uint64_t most)

@@ -5,8 +5,8 @@
  */
 #pragma once
 
-#include "engine/backend.h"
 #include "engine/tile_sums.h"
+#include "engine/work_item.h"
 #include "gpu/pool.h"
 
 /* Each `out` is in the host's memory. */

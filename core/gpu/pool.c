@@ -68,7 +68,7 @@ static struct gpu *new_gpu(const struct gpu_settings *settings, struct error *er
     }
     struct gpu *gpu = malloc(sizeof *gpu);
     if (!gpu)
-        return error_null(error, ERROR_SYSTEM, "out of memory");
+        return error_null_no_memory(error);
     /* Whatever else runs on the GPU keeps most of the room that it has left. */
     budget = max_u64(min_u64(budget, facts.free_bytes / 4), LANE_LEAST_BYTES);
     size_t lanes = max_u64(min_u64(min_u64(settings->threads, MOST_LANES), budget / LANE_LEAST_BYTES), 1);

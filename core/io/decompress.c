@@ -1,6 +1,7 @@
 #include "io/decompress.h"
 
 #include "base/shape.h"
+#include "io/advice.h"
 
 #include <stdlib.h>
 #include <zstd.h>

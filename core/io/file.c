@@ -2,6 +2,7 @@
 
 #include "base/shape.h"
 #include "base/text.h"
+#include "io/advice.h"
 #include "io/decompress.h"
 #include "io/file_history.h"
 #include "io/pace.h"
@@ -10,12 +11,9 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <sys/uio.h>
+
 #include <unistd.h>
 #include <xxhash.h>
-
-/* The kernel cuts advice short at the device's largest request, which may be this small. */
-enum { ADVICE_BYTES = 128 << 10 };
 
 void descriptor_close(const int *descriptor)
 {
@@ -135,30 +133,12 @@ struct file *file_open(struct file_set *set, const char *path, struct error *err
     if (!S_ISREG(status.st_mode))
         return error_null(error, ERROR_CORRUPT, "%s: is not a regular file", path);
     mode_t readable = path_readable_by(path, &status);
-    /* We say what to read ahead. Once the kernel has guessed as well, a busy FUSE mount drops our advice. */
-    posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
-
+    advice_start(descriptor, &status);
     pthread_mutex_lock(&set->lock);
     set->readable &= readable;
     struct file *file = adopt(set, path, &descriptor, &status, error);
     pthread_mutex_unlock(&set->lock);
     return file;
-}
-
-/* When a source was last found not to be cached. */
-static _Atomic double waited_at;
-
-bool storage_is_slow(void)
-{
-    return pace_now() - waited_at < 1;
-}
-
-/* The page cache answers in microseconds, at several GB/s. */
-static void note_wait(double started_at, size_t size)
-{
-    double now = pace_now();
-    if (now - started_at > 100e-6 + (double)size / 1e9)
-        waited_at = now;
 }
 
 bool file_read(const struct file *file, uint64_t offset, size_t size, void *out, struct error *error)
@@ -181,7 +161,7 @@ bool file_read(const struct file *file, uint64_t offset, size_t size, void *out,
             return error_errno(error, "%s", file->path);
         done += got > 0 ? (size_t)got : 0;
     }
-    note_wait(started_at, size);
+    advice_note_read(file, size, pace_now() - started_at);
     if (size < file->size && !file->history.is_read_in_parts)
         ((struct file *)file)->history.is_read_in_parts = true;
     /* A write moves the mtime before it moves any byte, so checking afterwards leaves no window. */
@@ -198,31 +178,6 @@ void *file_load(const struct file *file, uint64_t offset, uint64_t size, struct 
     if (bytes && size > ADVICE_BYTES && storage_is_slow())
         file_prefetch(file, offset, size);
     return bytes && file_read(file, offset, size, bytes, error) ? bytes : NULL;
-}
-
-void file_prefetch(const struct file *file, uint64_t offset, uint64_t size)
-{
-    uint64_t end = min_u64(offset + size, file->size);
-    char last;
-    /* Advice costs a look at every page, so a range whose end is already cached gets none. */
-    if (file->descriptor < 0 || offset >= end ||
-        preadv2(file->descriptor, &(struct iovec){ &last, 1 }, 1, (off_t)(end - 1), RWF_NOWAIT) == 1)
-        return;
-    waited_at = pace_now();
-    for (uint64_t step; offset < end; offset += step) {
-        step = min_u64(end - offset, ADVICE_BYTES - offset % 4096);
-        posix_fadvise(file->descriptor, (off_t)offset, (off_t)step, POSIX_FADV_WILLNEED);
-    }
-}
-
-void file_prefetch_along(const struct file *file, uint64_t start, uint64_t end, uint64_t offset, size_t size)
-{
-    enum { STEP_BYTES = 2 << 20 };
-    uint64_t steps = (offset + size - start) / STEP_BYTES,
-             to = min_u64(start + (steps + 2) * STEP_BYTES, end);
-    if (end - start > ADVICE_BYTES && (offset == start || (offset - start) / STEP_BYTES != steps) &&
-        storage_is_slow())
-        file_prefetch(file, offset, to - offset);
 }
 
 bool file_check_downloaded(const struct file *file, struct error *error)

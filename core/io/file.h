@@ -70,14 +70,6 @@ void *file_load(const struct file *file, uint64_t offset, uint64_t size, struct 
 /* file_history.c. On network storage a read is checked against attributes that the kernel has cached. This
  * asks the server about each file that was read in parts, so call it before keeping the result. */
 bool files_confirm_unchanged(const struct file *const *files, size_t count, struct error *error);
-/* Whether any source has lately kept a reader waiting. Prefetching what is cached only costs time. */
-bool storage_is_slow(void);
-/* Asks the kernel to start fetching a range. */
-void file_prefetch(const struct file *file, uint64_t offset, uint64_t size);
-/* Keeps ahead of a reader that goes from `start` to `end` in order, and is about to read `size` bytes at
- * `offset`. */
-void file_prefetch_along(const struct file *file, uint64_t start, uint64_t end, uint64_t offset, size_t size);
-
 /* Fails with the cause if the file is empty or is a Git LFS pointer, which no parser would explain. */
 bool file_check_downloaded(const struct file *file, struct error *error);
 

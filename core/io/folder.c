@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "io/file.h"
+#include "io/listing.h"
 #include "io/pace.h"
 #include "io/path.h"
 
@@ -10,12 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
-
-static void close_listing(DIR **listing)
-{
-    if (*listing)
-        closedir(*listing);
-}
 
 static int compare_entries(const void *a, const void *b)
 {
@@ -34,7 +29,7 @@ static bool index_entries(struct folder *folder, struct arena *arena, struct err
 
 static bool add_entries(struct folder *folder, const char *path, struct arena *arena, struct error *error)
 {
-    CLEANUP(close_listing) DIR *listing = opendir(path);
+    CLEANUP(listing_close) DIR *listing = opendir(path);
     if (!listing)
         return error_errno(error, "%s", path);
     for (;;) {

@@ -17,12 +17,12 @@ static const char *setting(const char *name)
 /* huggingface_hub expands these itself, so users set them unexpanded. */
 static const char *expand(const char *path, struct arena *arena, struct error *error)
 {
-    static const char name_characters[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
+
     if (path && text_after(path, "~/") && setting("HOME"))
         path = arena_format(arena, error, "%s%s", setting("HOME"), path + 1);
     for (size_t done = 0; path && strchr(path + done, '$');) {
         const char *dollar = strchr(path + done, '$'), *start = dollar + 1 + (dollar[1] == '{');
-        size_t size = strspn(start, name_characters);
+        size_t size = strspn(start, TEXT_WORD_CHARACTERS);
         const char *name = arena_string(arena, start, size, error), *value = name ? getenv(name) : NULL;
         done = (size_t)(dollar - path) + (value ? strlen(value) : 1);
         if (value)

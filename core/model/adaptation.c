@@ -105,7 +105,7 @@ bool model_fill_adapted(struct model *model, const struct base_model *base, stru
         return false;
     if (!adapter_needs_base(adapter, model->trained))
         return transform_fill(model->trained, base, error);
-    if (!adapter_fill(adapter, model->trained, base, model->engine.backend->run, error))
+    if (!adapter_fill(adapter, model->trained, base, cpu_read, error))
         return false;
     return is_folded || !adapter->unlike_live ||
            adapter_refuse(

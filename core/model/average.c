@@ -100,7 +100,7 @@ bool average_apply(struct model *model, struct error *error)
         earlier[i] = weights_of(&model->earlier[i]);
     model->trained->state_lost = "an average has no optimizer state";
     model->trained->groups.count = model->merged ? 0 : model->trained->groups.count;
-    return (transform_average(mean, earlier, model->earlier_count, model->engine.backend->run, error) ||
+    return (transform_average(mean, earlier, model->earlier_count, cpu_read, error) ||
             error_prefix(error, "%s", model->location.shards->path)) &&
            catalog_note(
                mean,

@@ -2,9 +2,11 @@
 
 #include "base/parallel.h"
 #include "container/json.h"
+#include "format/run.h"
 #include "io/path.h"
 #include "model/adaptation.h"
 #include "model/average.h"
+#include "model/places.h"
 #include "model/views.h"
 
 #include <string.h>
@@ -19,7 +21,7 @@ static struct catalog *read_catalog(struct model *model, const struct format *fo
                              .arena = &model->arena,
                              .error = error,
                              .files = &model->files,
-                             .read = model->engine.backend->run,
+                             .read = cpu_read,
                              .key = key,
                              .base = model->base,
                              .config = model->likely_config,
@@ -140,7 +142,7 @@ bool model_read(struct model *model, const char *source, const char *tag, struct
     };
     if (!locate(&request, &model->location, &model->files, &model->arena, error))
         return false;
-    return !model->location.format || (model_find_places(model, error) &&
+    return !model->location.format || (places_find(model, error) && model_load_likely_config(model, error) &&
                                        (read_trained(model, error) || model_explain_base(model, error)));
 }
 

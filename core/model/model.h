@@ -76,10 +76,16 @@ bool model_complete(struct model *model, struct error *error);
 
 /* views.c. Call before looking into any folder of a model, from any thread. */
 bool model_enter(const struct node *folder, struct error *error);
+/* model_describe, for a model that is open and whose other views may be being built. */
+cJSON *model_describe_views(const struct model *model, bool lists_tensors, struct error *error);
 
-/* surroundings.c */
-bool model_find_places(struct model *model, struct error *error);
+/* config_search.c */
+bool model_load_likely_config(struct model *model, struct error *error);
 bool model_choose_config(struct model *model, struct error *error);
+/* A config.json that the user did not name, provided that it is safe to serve. `path` may be NULL. */
+cJSON *model_load_found_config(struct model *model, const char *path, struct error *error);
+
+/* companion_search.c */
 bool model_add_companions(struct model *model, struct error *error);
 
 /* naming.c. The first works on `trained`; the second takes `named` to what save_pretrained would write. */

@@ -19,7 +19,7 @@ struct catalog *view_cast(struct view_request *request, const struct catalog *ca
     return copy && transform_precision(copy, request->precision, error) ? copy : NULL;
 }
 
-bool view_add_config(struct model *model, const struct view_request *request, struct error *error)
+static bool add_config(struct model *model, const struct view_request *request, struct error *error)
 {
     CLEANUP(json_free) cJSON *config = json_copy(model->config, error);
     if (!config)
@@ -41,7 +41,7 @@ bool view_model(struct model *model, struct view_request *request, struct error 
     if (!shown ||
         !weights_add(request->folder, "model", shown->tensors.items, shown->tensors.count, max_shard_bytes,
                      &model->arena, error) ||
-        !view_add_config(model, request, error) || !view_add_companions(model, request, error))
+        !add_config(model, request, error) || !view_add_companions(model, request, error))
         return false;
     return model->options->hides_param_groups ||
            ((grouped = view_cast(request, model->trained, error)) &&

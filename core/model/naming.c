@@ -6,7 +6,7 @@
 
 static bool find_ties(struct model *model, struct catalog *catalog, struct error *error)
 {
-    return transform_find_ties(catalog, model->config, model->engine.backend->run, error);
+    return transform_find_ties(catalog, model->config, cpu_read, error);
 }
 
 bool model_settle_names(struct model *model, struct error *error)

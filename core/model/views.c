@@ -141,6 +141,20 @@ bool model_enter(const struct node *folder, struct error *error)
     return is_filled;
 }
 
+/* A mount describes itself as it starts, and must not wait for the other views to be built. */
+cJSON *model_describe_views(const struct model *described, bool lists_tensors, struct error *error)
+{
+    if (!described->hidden)
+        return model_describe(described, lists_tensors, error);
+    struct model *model = described->hidden->owner;
+    if (!model->options->is_served_lazily && !model_enter(model->hidden, error))
+        return NULL;
+    pthread_mutex_lock(&model->views_lock);
+    cJSON *info = model_describe(model, lists_tensors, error);
+    pthread_mutex_unlock(&model->views_lock);
+    return info;
+}
+
 /* The other views cost several times what the model folder does, so they wait for their first use. Every file
  * that they read is opened now, to be of the same save. */
 static bool add_hidden_folder(struct model *model, struct error *error)

@@ -24,8 +24,6 @@ bool model_needs_state(const struct model *model);
 
 /* Copies a catalog at the request's precision. */
 struct catalog *view_cast(struct view_request *request, const struct catalog *catalog, struct error *error);
-/* Adds config.json, if there is one, stating the types of `shown`. */
-bool view_add_config(struct model *model, const struct view_request *request, struct error *error);
 /* Adds the tokenizer and the like. */
 bool view_add_companions(struct model *model, const struct view_request *request, struct error *error);
 /* Fails with the reason unless some tensor of `trained` has optimizer state, and all of it could be read. */

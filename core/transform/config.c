@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "container/json.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static const char *const embedding_names[] = { "embed_tokens.weight", "wte.weight", "embed_in.weight",
@@ -187,4 +188,11 @@ bool config_finish(cJSON *config, const struct catalog *served, bool is_master, 
         if (is_master && (*tensor)->values->dtype == DTYPE_F32 && (*tensor)->group != NO_GROUP)
             dtype = DTYPE_F32;
     return !dtype || state_dtype(config, dtype_name(dtype, SPELLING_TORCH), error);
+}
+
+/* transformers 4 left the setting out where it was true. */
+bool config_ties_by_default(const cJSON *config)
+{
+    const char *version = json_text(config, "transformers_version");
+    return config && (!version || strtol(version, NULL, 10) < 5);
 }

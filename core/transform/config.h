@@ -11,3 +11,5 @@ bool config_reconcile(cJSON *config, struct catalog *catalog, struct error *erro
 
 /* States the served dtype, and removes what would mislead a loader. */
 bool config_finish(cJSON *config, const struct catalog *served, bool is_master, struct error *error);
+/* Whether a config that does not mention tie_word_embeddings means them tied. `config` may be NULL. */
+bool config_ties_by_default(const cJSON *config);

@@ -104,7 +104,7 @@ static const struct array *follow_recipe(const struct translator *translator, co
     case RECIPE_SECOND_HALF:
         return array_slice(array, 0, dims[0] / 2, dims[0] - dims[0] / 2, arena, error);
     case RECIPE_EACH_EXPERT:
-        return array_range(array, expert * dims[1] * dims[2], SHAPE(dims[1], dims[2]), arena, error);
+        return array_entry(array, expert, arena, error);
     default:
         return array;
     }

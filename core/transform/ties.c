@@ -5,9 +5,8 @@
 #include "base/text.h"
 #include "catalog/sample.h"
 #include "container/json.h"
+#include "transform/config.h"
 #include "transform/hub/tie_pairs.h"
-
-#include <stdlib.h>
 
 static const char setting_name[] = "tie_word_embeddings";
 
@@ -36,9 +35,7 @@ static enum declaration find_declaration(const struct tier *tier, const struct t
         return DECLARED;
     if (text_setting)
         return cJSON_IsTrue(text_setting) || pair->tie_default == TIES_ON ? IMPLIED : UNTIED;
-    /* transformers 4 left the setting out where it was true. */
-    const char *version = json_text(tier->config, "transformers_version");
-    return pair->config && (!version || strtol(version, NULL, 10) < 5) ? IMPLIED : UNTIED;
+    return pair->config && config_ties_by_default(tier->config) ? IMPLIED : UNTIED;
 }
 
 static bool is_same_tensor(const struct tier *tier, const struct tie_pair *pair, bool *is_same)

@@ -8,8 +8,6 @@
 
 enum { MAX_CODE_BYTES = 4 << 20, MAX_IMPORT_DEPTH = 16 };
 
-static const char identifier[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
-
 static const struct {
     const char *const *essential; /* the folder has the set if it has one of these */
     const char *const *others;
@@ -65,7 +63,7 @@ static bool add_module(const struct companions *companions, const struct folder 
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     const char *name =
-        arena_format(&scratch, companions->error, "%.*s.py", (int)strspn(start, identifier), start);
+        arena_format(&scratch, companions->error, "%.*s.py", (int)strspn(start, TEXT_WORD_CHARACTERS), start);
     const char *path = folder_file(folder, name);
     const struct file *file = NULL;
     if (!name || (path && !pass_through(companions, companions->root, path, &file)))

@@ -5,8 +5,6 @@
 
 #include <string.h>
 
-typedef VECTOR(struct tensor *) tensor_list;
-
 static bool describe_group(cJSON *groups, const char *file, const char *settings_text,
                            const tensor_list *members, struct error *error)
 {

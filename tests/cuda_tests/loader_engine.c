@@ -86,10 +86,10 @@ const char *load_all(const char *source, const char *base, int device, int place
     fclose(recipes);
 
     const struct array *const *arrays = pop(&program, count);
-    struct fill *fills = arena_array(&program.arena, count, sizeof *fills, &error);
+    struct work_item *fills = arena_array(&program.arena, count, sizeof *fills, &error);
     for (size_t i = 0; i < count; i++) {
-        fills[i] = (struct fill){ array_cast(arrays[i], DTYPE_BF16, &program.arena, &error), targets[i].name,
-                                  targets[i].out };
+        fills[i] = work_item_whole(array_cast(arrays[i], DTYPE_BF16, &program.arena, &error), targets[i].name,
+                                   targets[i].out);
         CHECK(array_bytes(fills[i].array) == targets[i].size);
     }
     struct engine engine;

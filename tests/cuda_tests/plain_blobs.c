@@ -1,6 +1,8 @@
 /* Blobs that are plain ranges of open files, so that the engine links without the containers' libraries. */
 #include "container/blob.h"
 
+#include "io/advice.h"
+
 #include <unistd.h>
 
 bool blob_read(struct blob *blob, uint64_t offset, size_t size, void *out, struct error *error)

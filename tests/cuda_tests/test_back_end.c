@@ -179,7 +179,7 @@ static void a_survey_finds_one_wrong_value(void)
 static void threads_fill_the_host_and_the_gpu_under_every_setting(void)
 {
     enum { FILLS = 150 };
-    struct fill on_host[FILLS], on_gpu[FILLS];
+    struct work_item on_host[FILLS], on_gpu[FILLS];
     struct device_memory memory[FILLS];
     const void *expected[FILLS];
     for (size_t i = 0; i < FILLS; i++) {
@@ -189,7 +189,7 @@ static void threads_fill_the_host_and_the_gpu_under_every_setting(void)
         while (i % 5 == 0 && !trees_expected(array = trees_random()))
             continue;
         expected[i] = trees_expected(array);
-        on_host[i] = on_gpu[i] = (struct fill){ array, "weight", NULL };
+        on_host[i] = on_gpu[i] = work_item_whole(array, "weight", NULL);
     }
     for (enum engine_device device = ENGINE_AUTO; device <= ENGINE_CUDA; device++) {
         struct engine engine;

@@ -36,15 +36,15 @@ static const struct array *new_cast(uint64_t count)
 
 static void check_host_fill(const struct array *array)
 {
-    struct fill fill = { array, "weight", trees_allocate(array_bytes(array)) };
+    struct work_item fill = work_item_whole(array, "weight", trees_allocate(array_bytes(array)));
     CHECK_DONE(engine_fill(&engine, &fill, 1, FILL_HOST, &error), &error);
     CHECK(memcmp(fill.out, trees_expected(array), array_bytes(array)) == 0);
 }
 
 static bool fill_gpu(const struct array *array, const struct device_memory *memory)
 {
-    return engine_fill(&engine, &(struct fill){ array, "weight", memory->start }, 1, (int)memory->index,
-                       &error);
+    struct work_item fill = work_item_whole(array, "weight", memory->start);
+    return engine_fill(&engine, &fill, 1, (int)memory->index, &error);
 }
 
 static void check_and_free(const struct array *array, const struct device_memory *memory)
@@ -112,7 +112,7 @@ static void engines_share_the_bound_on_memory(void)
     struct engine other;
     start(ENGINE_CUDA, 8, 3 * SMALL_BYTES);
     CHECK_DONE(engine_start(&other, &engine.settings, &error), &error);
-    struct fill fill = { new_cast(1 << 20), "weight", trees_allocate(2 << 20) };
+    struct work_item fill = work_item_whole(new_cast(1 << 20), "weight", trees_allocate(2 << 20));
     check_host_fill(fill.array);
     CHECK_DONE(engine_fill(&other, &fill, 1, FILL_HOST, &error), &error);
     CHECK(emulator.launches && emulator.peak_bytes <= 3 * SMALL_BYTES);

@@ -2,8 +2,8 @@
 
 #include "../unit/seeded.h"
 #include "check.h"
-#include "engine/backend.h"
 #include "engine/element.h"
+#include "engine/work_item.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -204,5 +204,5 @@ const struct array *trees_random(void)
 const void *trees_expected(const struct array *array)
 {
     void *bytes = trees_allocate(array_bytes(array));
-    return cpu_backend.run(array, 0, array->count, bytes, &trees_error) ? bytes : NULL;
+    return cpu_read(array, 0, array->count, bytes, &trees_error) ? bytes : NULL;
 }

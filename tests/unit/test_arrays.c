@@ -1,6 +1,6 @@
 /* Views, concatenations and tilings, read by the CPU back end, against index arithmetic on plain memory. */
 #include "catalog/tiling.h"
-#include "engine/backend.h"
+#include "engine/work_item.h"
 
 #include "seeded.h"
 #include "unit.h"
@@ -123,7 +123,7 @@ static void assert_reads(struct pair pair)
     uint64_t first = 0, count = pair.array->count;
     for (int read = 0; read < 8; read++) {
         memset(out, GUARD, count * width + 1);
-        assert_made(cpu_backend.run(pair.array, first, count, out, &error));
+        assert_made(cpu_read(pair.array, first, count, out, &error));
         assert_int_equal(memcmp(out, pair.bytes + first * width, count * width), 0);
         assert_int_equal(out[count * width], GUARD);
         first = random_below(pair.array->count);

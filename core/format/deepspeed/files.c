@@ -118,18 +118,23 @@ bool zero_check_same(const struct value *value, const struct value *first, const
     return format_hint_one_save(error);
 }
 
-bool zero_check_same_model(const struct value *root, const struct value *first, struct error *error)
+bool zero_check_same_keys(const struct value *dict, const struct value *first, const struct zero_key *keys,
+                          struct error *error)
 {
-    static const char *const keys[][2] = {
-        { "global_steps", "step" },
-        { "dp_world_size", "number of ranks" },
-        { "mp_world_size", "number of slices" },
-        { "ds_version", "DeepSpeed version" },
-    };
-    for (size_t i = 0; i < COUNT_OF(keys); i++)
-        if (!zero_check_same(value_get(root, keys[i][0]), value_get(first, keys[i][0]), keys[i][1], error))
+    for (; keys->key; keys++)
+        if (!zero_check_same(value_get(dict, keys->key), value_get(first, keys->key), keys->what, error))
             return false;
     return true;
+}
+
+bool zero_check_same_model(const struct value *root, const struct value *first, struct error *error)
+{
+    static const struct zero_key keys[] = { { "global_steps", "step" },
+                                            { "dp_world_size", "number of ranks" },
+                                            { "mp_world_size", "number of slices" },
+                                            { "ds_version", "DeepSpeed version" },
+                                            { 0 } };
+    return zero_check_same_keys(root, first, keys, error);
 }
 
 struct pickle_survey {

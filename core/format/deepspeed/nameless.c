@@ -33,10 +33,8 @@ static bool group_by_storage(struct slice *slice, storage_groups *groups)
             continue;
         const char *key = arena_format(slice->scratch, error, "%p %" PRIu64, (const void *)origin->blob.file,
                                        origin->blob.offset);
-        struct storage_group *group = key ? map_get(&by_storage, key) : NULL;
-        if (!group && (!key || !(group = arena_new(slice->scratch, struct storage_group, error)) ||
-                       !map_put(&by_storage, slice->scratch, key, group, error) ||
-                       !vector_push(slice->scratch, groups, group, error)))
+        struct storage_group *group = map_ensure(&by_storage, slice->scratch, key, sizeof *group, error);
+        if (!group || (!group->first && !vector_push(slice->scratch, groups, group, error)))
             return false;
         struct slot slot = { (*each)->name, origin->shape, origin->offset };
         group->first = group->first ? group->first : origin;
@@ -80,8 +78,6 @@ static bool find_by_storage(struct slice *slice, const struct array *flat, uint6
     return true;
 }
 
-typedef VECTOR(const struct tensor *) tensor_list;
-
 static const char *key_at(struct slice *slice, const struct array *array, uint64_t first, uint64_t count)
 {
     struct error *error = slice->loader->error;
@@ -101,11 +97,8 @@ static bool index_by_start(struct slice *slice)
         if (!is_unplaced(*each))
             continue;
         const char *key = key_at(slice, (*each)->values, 0, min_u64((*each)->values->count, KEY_ELEMENTS));
-        tensor_list *tensors = key ? map_get(&slice->by_start, key) : NULL;
-        if (!tensors && (!key || !(tensors = arena_new(slice->scratch, tensor_list, error)) ||
-                         !map_put(&slice->by_start, slice->scratch, key, tensors, error)))
-            return false;
-        if (!vector_push(slice->scratch, tensors, *each, error))
+        tensor_list *tensors = map_ensure(&slice->by_start, slice->scratch, key, sizeof *tensors, error);
+        if (!tensors || !vector_push(slice->scratch, tensors, *each, error))
             return false;
     }
     return true;

@@ -45,20 +45,11 @@ static const struct value *step_of(const struct value *inner)
 }
 
 /* Some optimizers count their steps in the group. */
-static bool check_same_settings(const struct value *inner, const struct value *first, struct error *error)
-{
-    static const char *const keys[][2] = {
-        { "lr", "learning rate" },
-        { "step", "optimizer step" },
-        { "weight_decay", "weight decay" },
-        { "initial_lr", "initial learning rate" },
-    };
-    for (size_t i = 0; i < COUNT_OF(keys); i++)
-        if (!zero_check_same(value_get(groups_at(inner, 0), keys[i][0]),
-                             value_get(groups_at(first, 0), keys[i][0]), keys[i][1], error))
-            return false;
-    return true;
-}
+static const struct zero_key group_keys[] = { { "lr", "learning rate" },
+                                              { "step", "optimizer step" },
+                                              { "weight_decay", "weight decay" },
+                                              { "initial_lr", "initial learning rate" },
+                                              { 0 } };
 
 static bool check_same_save(const struct slice *slice, const struct value *root, struct error *error)
 {
@@ -72,7 +63,7 @@ static bool check_same_save(const struct slice *slice, const struct value *root,
            zero_check_same(value_get(root, "ds_version"), value_get(optimizer->first.root, "ds_version"),
                            "DeepSpeed version", error) &&
            zero_check_same(step_of(inner), step_of(optimizer->inner), "optimizer step", error) &&
-           check_same_settings(inner, optimizer->inner, error) &&
+           zero_check_same_keys(groups_at(inner, 0), groups_at(optimizer->inner, 0), group_keys, error) &&
            zero_check_same(value_get(value_get(state, "loss_scaler"), "cur_iter"),
                            value_get(value_get(optimizer->state, "loss_scaler"), "cur_iter"),
                            "loss scaler's step", error);

@@ -42,12 +42,8 @@ static struct rule *rule_for(struct joiner *joiner, const struct value *pattern)
     if (!text_equals(at, "$"))
         return error_null(error, ERROR_UNSUPPORTED, "the pattern %s was not written by AutoTP",
                           text ? text : "None");
-    const char *unwrapped = name_unwrap(name, &joiner->scratch, error);
-    struct rule *rule = unwrapped ? map_get(&joiner->rules, unwrapped) : NULL;
-    if (!rule && unwrapped && (rule = arena_new(&joiner->scratch, struct rule, error)) &&
-        !map_put(&joiner->rules, &joiner->scratch, unwrapped, rule, error))
-        return NULL;
-    return rule;
+    return map_ensure(&joiner->rules, &joiner->scratch, name_unwrap(name, &joiner->scratch, error),
+                      sizeof(struct rule), error);
 }
 
 enum mark { REFUSED, AVERAGED, AFFINE_MAP, WIDTHS, SUB_PARAMS, REPLICATED, ROW_PARALLEL, VOCABULARY };

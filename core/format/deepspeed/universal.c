@@ -71,7 +71,7 @@ bool zero_place_universal(struct slice *slice)
 
 struct masters {
     struct loader *loader;
-    VECTOR(struct tensor *) tensors;
+    tensor_list tensors;
     text_list folders; /* of each */
     const char *kind;  /* the stem of the files at hand */
 };
@@ -81,7 +81,7 @@ static bool visit_file(void *context, size_t index, const struct torch_file *fil
     struct masters *masters = context;
     struct tensor *tensor = masters->tensors.items[index];
     if (text_equals(masters->kind, "step"))
-        return optimizer_state_add(masters->loader, tensor, "step", file->root, optimizer_state_plain_tensor,
+        return optimizer_state_add(masters->loader, tensor, "step", file->root, format_plain_tensor,
                                    masters->loader);
     const struct value *wrapped = value_get(file->root, "param");
     struct stored_tensor stored;
@@ -125,7 +125,7 @@ static bool read_state(struct masters *masters, const struct slice *first)
     if (!first->is_stage3)
         return read_kind(masters, "step");
     vector_each (tensor, &masters->tensors)
-        if (step && !optimizer_state_add(loader, *tensor, "step", step, optimizer_state_plain_tensor, loader))
+        if (step && !optimizer_state_add(loader, *tensor, "step", step, format_plain_tensor, loader))
             return false;
     return true;
 }

@@ -56,6 +56,12 @@ bool zero_check_file_name(const struct torch_file *file, struct error *error);
 /* Fails unless two files of one save agree on a setting. */
 bool zero_check_same(const struct value *value, const struct value *first, const char *what,
                      struct error *error);
+/* The same for each key of two dicts. `keys` ends with a NULL key. */
+struct zero_key {
+    const char *key, *what;
+};
+bool zero_check_same_keys(const struct value *dict, const struct value *first, const struct zero_key *keys,
+                          struct error *error);
 bool zero_check_same_model(const struct value *root, const struct value *first, struct error *error);
 /* Leaves in `paths` only the files whose pickle, by its checksum, no earlier one has, or that seem damaged.
  */

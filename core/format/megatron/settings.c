@@ -137,16 +137,12 @@ const cJSON *settings_get(const struct settings *settings, const char *key)
 
 bool settings_is_on(const struct settings *settings, const char *key)
 {
-    const cJSON *setting = settings_get(settings, key);
-    if (cJSON_IsString(setting))
-        return *setting->valuestring != '\0';
-    return setting && (cJSON_IsTrue(setting) || setting->child || json_real(setting, 0) != 0);
+    return json_is_on(settings_get(settings, key));
 }
 
 uint64_t settings_size(const struct settings *settings, const char *key, uint64_t otherwise)
 {
-    int64_t size = json_integer(settings_get(settings, key), 0);
-    return size > 0 && size <= INT32_MAX ? (uint64_t)size : otherwise;
+    return json_size(settings_get(settings, key), otherwise);
 }
 
 const char *settings_text(const struct settings *settings, const char *key)

@@ -31,9 +31,8 @@ bool settings_agree(const struct settings *settings, const struct value *argumen
 
 /* NULL if it is absent or None. */
 const cJSON *settings_get(const struct settings *settings, const char *key);
-/* Python's truth. */
+/* These two are as json_is_on and json_size. */
 bool settings_is_on(const struct settings *settings, const char *key);
-/* Gives `otherwise` unless it is a positive number of 31 bits. */
 uint64_t settings_size(const struct settings *settings, const char *key, uint64_t otherwise);
 /* Also the name of a function. */
 const char *settings_text(const struct settings *settings, const char *key);

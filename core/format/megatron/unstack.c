@@ -69,13 +69,6 @@ static bool add_tensor(const struct unstacker *unstacker, struct stack stack)
     return tensor != NULL;
 }
 
-static const struct array *take_entry(const struct array *stacked, uint64_t index, struct loader *loader)
-{
-    struct shape shape = { .rank = stacked->shape.rank - 1 };
-    memcpy(shape.dims, stacked->shape.dims + 1, shape.rank * sizeof *shape.dims);
-    return array_range(stacked, index * shape_count(&shape), &shape, loader->arena, loader->error);
-}
-
 /* `marks` ends with NULL, and is in the order of the stacked dimensions. */
 static bool add_stack(const struct unstacker *unstacker, struct stack stack, const char *const *marks)
 {
@@ -93,8 +86,8 @@ static bool add_stack(const struct unstacker *unstacker, struct stack stack, con
         struct stack entry = {
             arena_format(&scratch, loader->error, "%.*s%" PRIu64 ".%s", (int)(rest - stack.key), stack.key,
                          index, rest),
-            take_entry(stack.weight, index, loader),
-            stack.master ? take_entry(stack.master, index, loader) : NULL,
+            array_entry(stack.weight, index, loader->arena, loader->error),
+            stack.master ? array_entry(stack.master, index, loader->arena, loader->error) : NULL,
         };
         if (!entry.key || !entry.weight || (stack.master && !entry.master) ||
             !add_stack(unstacker, entry, marks + 1))

@@ -93,10 +93,8 @@ static bool list_counts(struct step_search *search)
             const struct dcp_file *file = chunk->place.file;
             if (!file || shape_count(chunk->sizes) != 1)
                 continue;
-            struct file_steps *steps = map_get(&by_name, file->name);
-            if (!steps && (!(steps = arena_new(&dcp->scratch, struct file_steps, error)) ||
-                           !map_put(&by_name, &dcp->scratch, file->name, steps, error) ||
-                           !vector_push(&dcp->scratch, &search->files, steps, error)))
+            struct file_steps *steps = map_ensure(&by_name, &dcp->scratch, file->name, sizeof *steps, error);
+            if (!steps || (!steps->file && !vector_push(&dcp->scratch, &search->files, steps, error)))
                 return false;
             steps->file = file;
             if (!vector_push(&dcp->scratch, &steps->counts, ((struct step_count){ entry, chunk }), error))

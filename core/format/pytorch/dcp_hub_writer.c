@@ -33,10 +33,9 @@ static bool probe(const struct folder *folder)
 static bool add_piece(struct collector *collector, const struct safetensors_entry *entry)
 {
     struct error *error = collector->loader->error;
-    struct pieces *pieces = map_get(&collector->by_name, entry->name);
-    if (!pieces && (!(pieces = arena_new(collector->scratch, struct pieces, error)) ||
-                    !map_put(&collector->by_name, collector->scratch, entry->name, pieces, error) ||
-                    !vector_push(collector->scratch, &collector->tensors, pieces, error)))
+    struct pieces *pieces =
+        map_ensure(&collector->by_name, collector->scratch, entry->name, sizeof *pieces, error);
+    if (!pieces || (!pieces->name && !vector_push(collector->scratch, &collector->tensors, pieces, error)))
         return false;
     struct box box = { array_stored(&entry->tensor, collector->loader->arena, error), entry->corner };
     box.corner.rank = entry->is_slice ? box.corner.rank : entry->tensor.shape.rank;

@@ -2,6 +2,7 @@
 
 #include "container/pickle.h"
 #include "container/pickle_token.h"
+#include "io/advice.h"
 
 enum { WINDOW_BYTES = 256 << 10, RECORD_BYTES = 4096, CACHED_SLOTS = 256 };
 

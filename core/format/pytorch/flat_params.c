@@ -189,19 +189,14 @@ static bool join_named_parts(struct expander *expander)
     return true;
 }
 
-typedef VECTOR(const struct tensor *) tensor_list;
-
 static bool group_by_module(struct expander *expander, struct map *modules)
 {
     struct error *error = expander->loader->error;
     vector_each (each, &expander->loader->base->tensors) {
         const char *name = (*each)->name, *dot = strrchr(name, '.');
         const char *path = arena_string(expander->scratch, name, dot ? (size_t)(dot - name) : 0, error);
-        tensor_list *members = path ? map_get(modules, path) : NULL;
-        if (!members && (!path || !(members = arena_new(expander->scratch, tensor_list, error)) ||
-                         !map_put(modules, expander->scratch, path, members, error)))
-            return false;
-        if (!(*each)->tied_to && !vector_push(expander->scratch, members, *each, error))
+        tensor_list *members = map_ensure(modules, expander->scratch, path, sizeof *members, error);
+        if (!members || (!(*each)->tied_to && !vector_push(expander->scratch, members, *each, error)))
             return false;
     }
     return true;

@@ -37,11 +37,11 @@ static bool sample_matrix(struct replica_check *check, const struct pieces *piec
         if (!file)
             continue;
         const char *corner = arena_format(check->scratch, error, "%s", shape_text(&box->corner).text);
-        struct comparison comparison = { pieces->tensor->name, corner ? map_get(&by_corner, corner) : NULL,
-                                         box->values, map_get(&check->tallies, file->path), false };
-        if (!corner || (!comparison.tally &&
-                        !((comparison.tally = arena_new(check->scratch, struct tally, error)) &&
-                          map_put(&check->tallies, check->scratch, file->path, comparison.tally, error))))
+        struct comparison comparison = {
+            pieces->tensor->name, corner ? map_get(&by_corner, corner) : NULL, box->values,
+            map_ensure(&check->tallies, check->scratch, file->path, sizeof(struct tally), error), false
+        };
+        if (!corner || !comparison.tally)
             return false;
         comparison.tally->sampled++;
         if (!(comparison.original ? vector_push(check->scratch, &check->comparisons, comparison, error)

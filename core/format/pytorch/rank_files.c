@@ -41,7 +41,7 @@ static bool keep_replica(struct loader *loader, const struct state_entry *entry,
 {
     return !loader->keeps_evidence || !original ||
            replicas_add(loader, (struct replica){ entry->name, original,
-                                                  optimizer_state_plain_tensor(loader, entry->value), true });
+                                                  format_plain_tensor(loader, entry->value), true });
 }
 
 static bool keep_part(struct merger *merger, const struct state_entry *entry)

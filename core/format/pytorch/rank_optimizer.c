@@ -15,8 +15,6 @@
 #include <ctype.h>
 #include <string.h>
 
-typedef VECTOR(struct tensor *) tensor_list;
-
 /* One moment of one entry of the optimizer's state. */
 struct saved_moment {
     const char *name, *key; /* `name` is "ENTRY KEY" */
@@ -80,7 +78,7 @@ static bool add_shard(struct reader *reader, size_t rank, struct saved_moment *m
     if (torch_is_wrapper(value))
         return rank_merger_add(&reader->merger, rank, &(struct state_entry){ moment->name, value }, &local,
                                &scratch);
-    const struct array *shard = optimizer_state_plain_tensor(reader->loader, value);
+    const struct array *shard = format_plain_tensor(reader->loader, value);
     return shard && vector_push(reader->scratch, &moment->plain_shards, shard, reader->loader->error);
 }
 

@@ -89,7 +89,7 @@ static bool load_file(struct loader *loader, const struct folder *folder, const 
            groups_read_named(loader, optimizer) &&
            (!loader->wants_state ||
             optimizer_state_excuse(
-                loader, optimizer_state_read_named(loader, optimizer, optimizer_state_plain_tensor, loader)));
+                loader, optimizer_state_read_named(loader, optimizer, format_plain_tensor, loader)));
 }
 
 static bool probe_fsdp_full(const struct folder *folder)

@@ -9,7 +9,6 @@ struct step_source {
 
 struct common_step {
     VECTOR(struct step_source) sources;
-    array_reader *read;
     _Atomic int32_t value; /* NO_STEP until it is known */
     const struct array *bytes;
 };
@@ -18,7 +17,7 @@ static const struct array *compare_steps(struct common_step *common, struct erro
 {
     float first = 0, step;
     vector_each (source, &common->sources) {
-        if (!common->read(source->step, 0, 1, &step, error))
+        if (!cpu_read(source->step, 0, 1, &step, error))
             return NULL;
         if (!(step >= 0 && step < (float)INT32_MAX))
             return error_null(error, ERROR_CORRUPT, "the optimizer's step of %s is %g", source->name, step);
@@ -46,7 +45,6 @@ const struct array *resume_common_step(struct resume *resume)
     bool needs_reads = false;
     if (!common || !(common->bytes = array_memory((void *)&common->value, sizeof(int32_t), arena, error)))
         return NULL;
-    common->read = resume->model->engine.backend->run;
     common->value = NO_STEP;
     vector_each (group, &resume->groups)
         vector_each (parameter, &group->parameters) {

@@ -94,12 +94,10 @@ bool adapter_list_loras(const struct catalog *catalog, lora_list *loras, struct 
                                   (*tensor)->name);
         if (!peft_role_is_lora(parts.role))
             continue;
-        struct lora *lora = map_get(&by_module, parts.module);
-        if (!lora &&
-            (!(lora = arena_copy(arena, &(struct lora){ .module = parts.module }, sizeof *lora, error)) ||
-             !map_put(&by_module, arena, parts.module, lora, error) ||
-             !vector_push(arena, loras, lora, error)))
+        struct lora *lora = map_ensure(&by_module, arena, parts.module, sizeof *lora, error);
+        if (!lora || (!lora->module && !vector_push(arena, loras, lora, error)))
             return false;
+        lora->module = parts.module;
         if (!assign_factor(lora, *tensor, &parts, error))
             return false;
     }

@@ -3,9 +3,8 @@
 
 #include "base/text.h"
 #include "container/json.h"
+#include "transform/config.h"
 #include "transform/hub/tie_pairs.h"
-
-#include <stdlib.h>
 
 static const char *const embeddings[] = { "*embed_tokens.weight",    "*wte.weight",
                                           "*word_embeddings.weight", "*embed_in.weight",
@@ -31,8 +30,7 @@ static bool declares_ties(const cJSON *config)
 {
     const cJSON *setting = json_get(config, "tie_word_embeddings");
     setting = setting ? setting : json_get(json_get(config, "text_config"), "tie_word_embeddings");
-    const char *version = json_text(config, "transformers_version");
-    return setting ? cJSON_IsTrue(setting) : config && (!version || strtol(version, NULL, 10) < 5);
+    return setting ? cJSON_IsTrue(setting) : config_ties_by_default(config);
 }
 
 struct tables {

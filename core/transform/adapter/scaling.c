@@ -55,12 +55,12 @@ static bool differs_in_python(const char *key)
 static bool key_matcher_use(struct key_matcher *matcher, const char *key, struct error *error)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    static const char path_characters[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.";
+
     pcre2_code_free(matcher->code);
     matcher->code = NULL;
     if (strlen(key) > MAX_PATTERN_BYTES)
         return error_set(error, ERROR_UNSUPPORTED, "is longer than %d bytes", MAX_PATTERN_BYTES);
-    if (!key[strspn(key, path_characters)])
+    if (!key[strspn(key, TEXT_WORD_CHARACTERS ".")])
         return true;
     const char *pattern = arena_format(&scratch, error, "(.*\\.)?(%s)$", key);
     int reason = 0;

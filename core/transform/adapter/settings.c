@@ -112,13 +112,6 @@ bool adapter_check_scaling(const struct adapter *adapter, struct error *error)
     return error_hint(error, ADAPTER_ALPHA_HINT);
 }
 
-static bool is_set(const cJSON *setting)
-{
-    const char *text = cJSON_GetStringValue(setting);
-    return cJSON_IsTrue(setting) || (setting && setting->child) || json_real(setting, 0) != 0 ||
-           (text && *text);
-}
-
 static bool check_method(const struct adapter *adapter, struct error *error)
 {
     const char *method = json_text(adapter->settings, "peft_type");
@@ -147,7 +140,7 @@ bool adapter_check_foldable(const struct adapter *adapter, struct error *error)
     const cJSON *setting;
     cJSON_ArrayForEach (setting, adapter->settings)
         if (text_match_any(setting->string, variants) && !text_match_any(setting->string, harmless) &&
-            is_set(setting))
+            json_is_on(setting))
             return adapter_refuse(error, "its adapter uses %.100s, so a plain fold would be wrong",
                                   setting->string);
     return check_method(adapter, error) && adapter_check_scaling(adapter, error);
@@ -165,7 +158,7 @@ bool adapter_check_base_unchanged(const struct adapter *adapter, struct error *e
                               "training, and the changed ones were not saved",
                               initialization);
     for (size_t i = 0; i < COUNT_OF(reshaping); i++)
-        if (is_set(json_get(adapter->settings, reshaping[i])))
+        if (json_is_on(json_get(adapter->settings, reshaping[i])))
             return adapter_refuse(error, "its adapter uses %s, which rearranges the base model",
                                   reshaping[i]);
     return check_method(adapter, error);
@@ -173,7 +166,7 @@ bool adapter_check_base_unchanged(const struct adapter *adapter, struct error *e
 
 bool adapter_check_unquantized(const cJSON *config, struct error *error)
 {
-    return !is_set(json_get(config, "quantization_config")) ||
+    return !json_is_on(json_get(config, "quantization_config")) ||
            adapter_refuse(error, "the base model is quantized, and a quantized weight cannot take a fold");
 }
 

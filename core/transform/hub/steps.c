@@ -95,13 +95,8 @@ static bool unstack(const struct step *step)
         const struct shape *stacked = &piece->values->shape;
         if (stacked->rank < 2 || !piece->values->count || stacked->dims[0] > MAX_TENSORS)
             return misshapen(step, piece->values);
-        struct shape shape = { .rank = stacked->rank - 1 };
-        memcpy(shape.dims, stacked->dims + 1, shape.rank * sizeof *shape.dims);
         for (uint64_t i = 0; i < stacked->dims[0]; i++)
-            if (!emit(step,
-                      array_range(piece->values, i * shape_count(&shape), &shape, context->arena,
-                                  context->error),
-                      piece->target, i))
+            if (!emit(step, array_entry(piece->values, i, context->arena, context->error), piece->target, i))
                 return false;
     }
     return true;

@@ -1,4 +1,4 @@
-/* The seam between the engine and the device that does the work. */
+/* What the engine hands to the device that does the work. */
 #pragma once
 
 #include "catalog/array.h"
@@ -14,16 +14,16 @@ struct work_item {
     const char *name; /* for messages, or NULL */
 };
 
+static inline struct work_item work_item_whole(const struct array *array, const char *name, void *out)
+{
+    return (struct work_item){ array, 0, array->count, out, name };
+}
+
 /* Says in the error whose it is, and returns false. */
 static inline bool work_item_blame(const struct work_item *item, struct error *error)
 {
     return item->name && error_prefix(error, "%s", item->name);
 }
 
-/* The CPU's, which takes one item at a time. gpu/gpu.h has the other. */
-struct backend {
-    const char *(*instruction_set)(void);
-    array_reader *run;
-};
-
-extern const struct backend cpu_backend;
+/* The CPU back end. gpu/gpu.h has the other. */
+array_reader cpu_read;

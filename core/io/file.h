@@ -39,6 +39,8 @@ struct file_set {
     struct timespec newest;
     struct zstd_pool *decoders;
     int watcher; /* an inotify descriptor, or -1 */
+
+    _Atomic double disk_lag_seconds; /* advice.c's own */
 };
 
 void file_set_init(struct file_set *set);

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "container/pickle.h"
 #include "container/zip.h"
+#include "io/advice.h"
 
 #include <string.h>
 
@@ -165,7 +166,10 @@ bool torch_file_open(struct torch_file *opened, struct file_set *files, const ch
                                              0xf9, 0x20, 0x6a, 0xa8, 0x50, 0x19 };
     uint8_t start[32];
     *opened = (struct torch_file){ .file = file_open(files, path, error) };
-    if (!opened->file || !file_check_downloaded(opened->file, error) ||
+    if (!opened->file)
+        return false;
+    file_prefetch_ends(opened->file);
+    if (!file_check_downloaded(opened->file, error) ||
         !file_read(opened->file, 0, sizeof start, start, error))
         return false;
     if (zip_has_signature(start))
@@ -198,6 +202,7 @@ static bool open_in_batch(void *context, size_t index, struct error *error)
 bool torch_files_visit(struct file_set *files, const text_list *paths, torch_file_visitor *visit,
                        void *context, struct error *error)
 {
+    files_open_ahead(files, paths);
     for (size_t first = 0; first < paths->count; first += FILES_AT_ONCE) {
         CLEANUP(batch_destroy) struct batch batch = { .files = files, .paths = paths->items + first };
         size_t count = min_u64(FILES_AT_ONCE, paths->count - first);

@@ -1,5 +1,6 @@
 #include "io/advice.h"
 
+#include "base/parallel.h"
 #include "base/shape.h"
 #include "io/pace.h"
 
@@ -77,4 +78,35 @@ void file_prefetch_along(const struct file *file, uint64_t start, uint64_t end, 
     if (end - start > ADVICE_BYTES && (offset == start || (offset - start) / STEP_BYTES != steps) &&
         storage_is_slow())
         file_prefetch(file, offset, to - offset);
+}
+
+void file_prefetch_ends(const struct file *file)
+{
+    enum { END_BYTES = 16 << 10 };
+    if (!storage_is_slow())
+        return;
+    file_prefetch(file, 0, END_BYTES);
+    if (file->size > END_BYTES)
+        file_prefetch(file, file->size - END_BYTES, END_BYTES);
+}
+
+struct opener {
+    struct file_set *set;
+    const text_list *paths;
+};
+
+static bool open_ahead(void *context, size_t index, struct error *error)
+{
+    const struct opener *opener = context;
+    const struct file *file = file_open(opener->set, opener->paths->items[index], error);
+    if (file)
+        file_prefetch_ends(file);
+    return file != NULL;
+}
+
+void files_open_ahead(struct file_set *set, const text_list *paths)
+{
+    struct error ignored;
+    if (paths->count > 1 && storage_is_slow())
+        parallel_run(paths->count, 4 * IO_THREADS, open_ahead, &(struct opener){ set, paths }, &ignored);
 }

@@ -20,3 +20,8 @@ void file_prefetch(const struct file *file, uint64_t offset, uint64_t size);
 /* Keeps ahead of a reader that goes from `start` to `end` in order, and is about to read `size` bytes at
  * `offset`. */
 void file_prefetch_along(const struct file *file, uint64_t start, uint64_t end, uint64_t offset, size_t size);
+/* Asks for both ends of a file at once, where containers keep their tables of contents. */
+void file_prefetch_ends(const struct file *file);
+/* On slow storage, opens many files side by side and asks for their ends. Whoever opens one next meets its
+ * error. */
+void files_open_ahead(struct file_set *set, const text_list *paths);

@@ -1,6 +1,7 @@
 /* What ds_to_universal.py writes: the model files as they were, and a folder of whole masters. */
 #include "format/deepspeed/zero.h"
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "catalog/parameter_state.h"
 #include "catalog/sample.h"
@@ -131,24 +132,20 @@ static bool read_state(struct masters *masters, const struct slice *first)
 }
 
 /* The converter scrambles a run that used round_robin_gradients, and only the working copies show it. */
-static bool check_against_working_copies(struct masters *masters, const struct folder *folder)
+static bool check_against_working_copy(void *context, size_t index, struct error *error)
 {
-    struct loader *loader = masters->loader;
-    vector_each (each, &masters->tensors) {
-        const struct array *working = (*each)->working_copy;
-        bool match = true;
-        if (working && !array_starts_match((*each)->values, working, loader->read, &match, loader->error))
-            return false;
-        if (!match) {
-            error_set(loader->error, ERROR_CORRUPT,
-                      "%s/zero/%s/fp32.pt: differs from the weight in the model file", folder->path,
-                      (*each)->name);
-            return error_hint(loader->error,
-                              "Either it is from another step, or ds_to_universal.py scrambled a run that "
-                              "used round_robin_gradients. Use the checkpoint that it was made from.");
-        }
-    }
-    return true;
+    const struct masters *masters = context;
+    const struct tensor *tensor = masters->tensors.items[index];
+    bool match = true;
+    if (tensor->working_copy &&
+        !array_starts_match(tensor->values, tensor->working_copy, masters->loader->read, &match, error))
+        return false;
+    if (match)
+        return true;
+    error_set(error, ERROR_CORRUPT, "%s/fp32.pt: differs from the weight in the model file",
+              masters->folders.items[index]);
+    return error_hint(error, "Either it is from another step, or ds_to_universal.py scrambled a run that "
+                             "used round_robin_gradients. Use the checkpoint that it was made from.");
 }
 
 bool zero_is_stand_in(const struct array *array)
@@ -192,5 +189,6 @@ bool zero_read_universal_masters(const struct slice *first)
         return false;
     catalog_refresh_ties(catalog);
     forget_stand_ins(&catalog->evidence);
-    return check_against_working_copies(&masters, first->folder);
+    return parallel_run(masters.tensors.count, IO_THREADS, check_against_working_copy, &masters,
+                        loader->error);
 }

@@ -6,6 +6,7 @@
 #include "format/rank_traces.h"
 #include "format/replicas.h"
 #include "format/state_dict.h"
+#include "io/advice.h"
 
 #include <stdio.h>
 
@@ -89,6 +90,7 @@ static bool load(struct loader *loader, const struct folder *folder)
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
     struct collector collector = { .loader = loader, .scratch = &scratch };
     struct map parts = { 0 };
+    text_list paths = { 0 };
     uint64_t numbers[3], ranks = 0, files = 0;
     vector_each (entry, &folder->whole->entries) {
         if (!text_match(entry->name, pattern, numbers))
@@ -99,14 +101,16 @@ static bool load(struct loader *loader, const struct folder *folder)
         ranks = max_u64(ranks, min_u64(numbers[0], INT32_MAX));
         files = numbers[2];
         const char *part = arena_format(&scratch, loader->error, "%" PRIu64, numbers[1]);
-        if (!part || !map_put(&parts, &scratch, part, part, loader->error))
+        if (!part || !map_put(&parts, &scratch, part, part, loader->error) ||
+            !vector_push(&scratch, &paths, entry->path, loader->error))
             return false;
     }
     if (!format_check_ranks(loader, folder, (int64_t)ranks) ||
         !check_every_part(loader, folder->whole, &parts, files))
         return false;
-    vector_each (entry, &folder->whole->entries)
-        if (text_match(entry->name, pattern, NULL) && !add_file(&collector, entry->path))
+    files_open_ahead(loader->files, &paths);
+    vector_each (path, &paths)
+        if (!add_file(&collector, *path))
             return false;
     if (!rank_traces_check_copies(&collector.traces, loader->error) ||
         !rank_traces_note_times(&collector.traces, loader->catalog, loader->error))

@@ -2,6 +2,7 @@
 #include "base/text.h"
 #include "container/json.h"
 #include "format/pytorch/whole_file.h"
+#include "io/advice.h"
 
 #include <string.h>
 
@@ -29,14 +30,25 @@ static bool probe(const struct folder *folder)
     return find_spelling(folder) != NULL;
 }
 
-static bool add_shard(struct state_dict *state, const struct folder *folder, const char *name)
+static bool list_shard(struct state_dict *state, const struct folder *folder, const char *name,
+                       text_list *paths)
 {
     struct error *error = state->loader->error;
     if (name && strchr(name, '/'))
         return error_set(error, ERROR_CORRUPT, "%s: its index names %s, which is outside the folder",
                          folder->path, name);
     const char *path = folder_file(folder, name);
-    return path ? whole_file_add(state, path) : name && format_missing_file(folder, name, error);
+    return path ? vector_push(state->scratch, paths, path, error)
+                : name && format_missing_file(folder, name, error);
+}
+
+static bool add_shards(struct state_dict *state, const text_list *paths)
+{
+    files_open_ahead(state->loader->files, paths);
+    vector_each (path, paths)
+        if (!whole_file_add(state, *path))
+            return false;
+    return true;
 }
 
 static bool load_indexed(struct state_dict *state, const struct folder *folder, const char *path)
@@ -45,6 +57,7 @@ static bool load_indexed(struct state_dict *state, const struct folder *folder, 
     CLEANUP(json_free) cJSON *index = json_load(state->loader->files, path, error);
     const cJSON *files = json_get(index, "weight_map"), *entry;
     struct map seen = { 0 };
+    text_list paths = { 0 };
     if (!cJSON_IsObject(files))
         return index && error_set(error, ERROR_CORRUPT, "%s: has no weight_map", path);
     cJSON_ArrayForEach (entry, files) {
@@ -52,12 +65,15 @@ static bool load_indexed(struct state_dict *state, const struct folder *folder, 
         if (!name)
             return error_set(error, ERROR_CORRUPT, "%s: gives %s no file", path, entry->string);
         if (!map_get(&seen, name) &&
-            !(map_put(&seen, state->scratch, name, name, error) && add_shard(state, folder, name)))
+            !(map_put(&seen, state->scratch, name, name, error) && list_shard(state, folder, name, &paths)))
             return false;
+    }
+    if (!add_shards(state, &paths))
+        return false;
+    cJSON_ArrayForEach (entry, files)
         if (!catalog_find(state->catalog, name_unwrap(entry->string, state->scratch, error)))
             return error_set(error, ERROR_CORRUPT, "%s/%s: lacks %s, which the index places there",
-                             folder->path, name, entry->string);
-    }
+                             folder->path, entry->valuestring, entry->string);
     return true;
 }
 
@@ -67,6 +83,7 @@ static bool load_numbered(struct state_dict *state, const struct folder *folder,
 {
     struct error *error = state->loader->error;
     uint64_t numbers[2], count = 0;
+    text_list paths = { 0 };
     vector_each (entry, &folder->entries) {
         if (!text_match(entry->name, spelling->shards, numbers))
             continue;
@@ -76,11 +93,12 @@ static bool load_numbered(struct state_dict *state, const struct folder *folder,
         count = numbers[1];
     }
     for (uint64_t i = 1; i <= count; i++)
-        if (!add_shard(state, folder,
-                       arena_format(state->scratch, error, "%s-%05" PRIu64 "-of-%05" PRIu64 ".%s",
-                                    spelling->stem, i, count, spelling->extension)))
+        if (!list_shard(state, folder,
+                        arena_format(state->scratch, error, "%s-%05" PRIu64 "-of-%05" PRIu64 ".%s",
+                                     spelling->stem, i, count, spelling->extension),
+                        &paths))
             return false;
-    return true;
+    return add_shards(state, &paths);
 }
 
 static bool load(struct loader *loader, const struct folder *folder)

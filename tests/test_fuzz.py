@@ -8,7 +8,7 @@ import pytest
 from support import ROOT
 
 FUZZ = ROOT / "tests/fuzz"
-CONTAINERS = ["zip", "pickle", "safetensors"]
+CONTAINERS = ["zip", "pickle", "safetensors", "yaml"]
 FORMAT_TABLE = (ROOT / "core/format/format.c").read_text()
 FORMATS = re.findall(r"&(\w+)_format\b", FORMAT_TABLE)
 

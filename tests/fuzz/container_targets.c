@@ -5,6 +5,7 @@
 #include "container/safetensors.h"
 #include "container/torch_file.h"
 #include "container/torch_tensor.h"
+#include "container/yaml_file.h"
 #include "container/zip.h"
 
 enum { MOST_SEED_BYTES = 6000, MOST_VISITS = 2000, MOST_DEPTH = 24 };
@@ -122,6 +123,27 @@ static void run_safetensors(struct cursor input)
     }
 }
 
+/* No case has a YAML file. */
+static void start_yaml(const struct target *target)
+{
+    static const char seed[] =
+        "model: &m\n  _target_: a.B\n  sizes: [1, -2.5e3, ~, true]\n  'x': {y: \"z\"}\ncopy:\n- *m\n";
+    (void)target;
+    input_path = harness_path(scratch_folder, "input");
+    harness_add_seed((struct cursor){ (const uint8_t *)seed, sizeof seed - 1 });
+}
+
+static void run_yaml(struct cursor input)
+{
+    CLEANUP(file_set_destroy) struct file_set files;
+    struct error error = { 0 };
+    file_set_init(&files);
+    harness_write(input_path, input);
+    CLEANUP(json_free) cJSON *document = yaml_file_load(&files, input_path, &error);
+    REQUIRE(document || error.kind > ERROR_SYSTEM);
+}
+
 const struct target zip_target = { .name = "zip", .start = start, .run = run_zip },
                     pickle_target = { .name = "pickle", .start = start, .run = run_pickle },
-                    safetensors_target = { .name = "safetensors", .start = start, .run = run_safetensors };
+                    safetensors_target = { .name = "safetensors", .start = start, .run = run_safetensors },
+                    yaml_target = { .name = "yaml", .start = start_yaml, .run = run_yaml };

@@ -68,6 +68,7 @@ int LLVMFuzzerInitialize(const int *count, char ***arguments)
     offer(&zip_target, name);
     offer(&pickle_target, name);
     offer(&safetensors_target, name);
+    offer(&yaml_target, name);
     for (const struct target *target = format_targets; target->name; target++)
         offer(target, name);
     if (!name)

@@ -14,7 +14,7 @@ struct target {
     const struct format *format;
 };
 
-extern const struct target zip_target, pickle_target, safetensors_target;
+extern const struct target zip_target, pickle_target, safetensors_target, yaml_target;
 /* Ends with one that has no name. */
 extern const struct target format_targets[];
 

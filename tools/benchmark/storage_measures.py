@@ -126,8 +126,13 @@ def measure_slow(subject: Subject) -> Iterator[Line]:
     yield speed_line("slow, mount returns", sample(time_mount), against, opening, SLOW_MOUNT_SPEEDUP)
     with remote(subject, LATENCY_MICROSECONDS) as far:
         serial = [time_plain_reads(far.checkpoint, subject.needed_bytes(), CHUNK_BYTES, 1)]
+    parallel = sample(
+        lambda far: time_plain_reads(far.checkpoint, subject.needed_bytes(), LARGE_READ_BYTES, PARALLEL_READS)
+    )
     for label, timer in WHOLE_READS.items():
-        yield speed_line(f"slow, {label}", sample(timer), f"{against}, of 1 MiB", serial, SLOW_READ_SPEEDUP)
+        seconds = sample(timer)
+        yield speed_line(f"slow, {label}", seconds, f"{against}, of 1 MiB", serial, SLOW_READ_SPEEDUP)
+        yield speed_line(f"slow, {label}", seconds, "large parallel reads", parallel)
 
 
 def measure_bytes_read(subject: Subject) -> Iterator[Line]:

@@ -13,13 +13,13 @@ static void check_room(struct batch *batch)
                         BATCH_DOUBT_BYTES + use->result_bytes > batch->results.size;
 }
 
-struct value batch_load(struct batch *batch, const struct array *array, uint64_t first, uint64_t count)
+struct gpu_value batch_load(struct batch *batch, const struct array *array, uint64_t first, uint64_t count)
 {
     struct load load = { array, first, count, batch->use.input_bytes };
     batch->use.input_bytes += aligned(count * dtype_size(array->dtype));
     batch->use.is_overfull |= !vector_push(&batch->arena, &batch->loads, load, &batch->ignored);
     check_room(batch);
-    return (struct value){ batch->work.address + load.offset, 0 };
+    return (struct gpu_value){ batch->work.address + load.offset, 0 };
 }
 
 gpu_address batch_temporary(struct batch *batch, uint64_t size)
@@ -48,7 +48,7 @@ static uint64_t count_blocks(const struct gpu_op *op)
     return divide_up(op->count, GPU_BLOCK_THREADS * (has_long_sums ? 1 : THREAD_ELEMENTS));
 }
 
-struct value batch_add(struct batch *batch, struct gpu_op op, const struct value inputs[3])
+struct gpu_value batch_add(struct batch *batch, struct gpu_op op, const struct gpu_value inputs[3])
 {
     for (size_t i = 0; i < COUNT_OF(op.in); i++) {
         op.in[i] = inputs[i].address;
@@ -58,7 +58,7 @@ struct value batch_add(struct batch *batch, struct gpu_op op, const struct value
     batch->use.stages = (uint32_t)max_u64(batch->use.stages, op.stage + 1);
     batch->use.is_overfull |= !vector_push(&batch->arena, &batch->ops, op, &batch->ignored);
     check_room(batch);
-    return (struct value){ op.out, op.stage + 1 };
+    return (struct gpu_value){ op.out, op.stage + 1 };
 }
 
 struct batch_mark batch_mark(const struct batch *batch)

@@ -46,18 +46,18 @@ struct batch {
 };
 
 /* Elements in the GPU's memory, once `stage` launches have run. */
-struct value {
+struct gpu_value {
     gpu_address address;
     uint32_t stage;
 };
 
 /* None of these fails: they mark the batch as overfull, and what they return is then of no use. */
-struct value batch_load(struct batch *batch, const struct array *array, uint64_t first, uint64_t count);
+struct gpu_value batch_load(struct batch *batch, const struct array *array, uint64_t first, uint64_t count);
 gpu_address batch_temporary(struct batch *batch, uint64_t size);
 /* Memory whose bytes are copied to `out` after the launches. */
 gpu_address batch_result(struct batch *batch, void *out, uint64_t size);
 /* Fills in the inputs, the stage and the blocks. Unused inputs are zero. */
-struct value batch_add(struct batch *batch, struct gpu_op op, const struct value inputs[3]);
+struct gpu_value batch_add(struct batch *batch, struct gpu_op op, const struct gpu_value inputs[3]);
 
 struct batch_mark {
     struct batch_use use;

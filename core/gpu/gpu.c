@@ -142,7 +142,7 @@ static void plan_tiles(struct batch *batch, const struct task *task, planner *fe
                        uint64_t count)
 {
     const struct array *const *arrays = task->subject;
-    struct value inputs[3] = { 0 };
+    struct gpu_value inputs[3] = { 0 };
     for (size_t i = 0; i < 2; i++)
         inputs[i] = fetch(batch, arrays[i], task->first + at * TILE_ELEMENTS, count * TILE_ELEMENTS, 0);
     struct gpu_op op = { .out = batch_result(batch, (struct tile_sums *)task->out + at,
@@ -165,7 +165,7 @@ static void plan_survey(struct batch *batch, const struct task *task, planner *f
                         uint64_t count)
 {
     const struct gpu_survey *survey = task->subject;
-    struct value inputs[3] = { fetch(batch, survey->values, task->first + at, count, 0) };
+    struct gpu_value inputs[3] = { fetch(batch, survey->values, task->first + at, count, 0) };
     struct gpu_op op = { .kind = GPU_SCAN, .from = survey->values->dtype, .count = (uint32_t)count };
     if (survey->must_be_finite)
         batch_add(batch, op, inputs);

@@ -5,8 +5,8 @@
 #include "engine/pieces.h"
 
 /* With `out` 0, writes to a temporary. */
-static struct value add(struct batch *batch, struct gpu_op op, uint64_t count, gpu_address out,
-                        const struct value inputs[3])
+static struct gpu_value add(struct batch *batch, struct gpu_op op, uint64_t count, gpu_address out,
+                            const struct gpu_value inputs[3])
 {
     op.element_bytes = (uint32_t)dtype_size(op.to);
     op.count = (uint32_t)count;
@@ -15,22 +15,22 @@ static struct value add(struct batch *batch, struct gpu_op op, uint64_t count, g
 }
 
 /* Notes that a part of `whole` is written when `part` is. */
-static void include(struct value *whole, struct value part)
+static void include(struct gpu_value *whole, struct gpu_value part)
 {
     whole->stage = (uint32_t)max_u64(whole->stage, part.stage);
 }
 
-struct value plan_upload(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
-                         gpu_address out)
+struct gpu_value plan_upload(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
+                             gpu_address out)
 {
-    struct value loaded = batch_load(batch, array, first, count);
+    struct gpu_value loaded = batch_load(batch, array, first, count);
     return out ? add(batch, (struct gpu_op){ .kind = GPU_COPY, .to = array->dtype }, count, out,
-                     (struct value[3]){ loaded })
+                     (struct gpu_value[3]){ loaded })
                : loaded;
 }
 
-static struct value plan_map(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
-                             gpu_address out)
+static struct gpu_value plan_map(struct batch *batch, const struct array *array, uint64_t first,
+                                 uint64_t count, gpu_address out)
 {
     struct gpu_op op = { .kind = array->kind == ARRAY_CAST   ? GPU_CAST
                                  : array->kind == ARRAY_FLIP ? GPU_COPY
@@ -39,7 +39,7 @@ static struct value plan_map(struct batch *batch, const struct array *array, uin
                          .to = array->dtype,
                          .flipped_bits = array->map.flipped_bits };
     return add(batch, op, count, out,
-               (struct value[3]){ plan_array(batch, array->map.source, first, count, 0) });
+               (struct gpu_value[3]){ plan_array(batch, array->map.source, first, count, 0) });
 }
 
 static const struct array *make_view(struct batch *batch, const struct array *source,
@@ -52,8 +52,8 @@ static const struct array *make_view(struct batch *batch, const struct array *so
 
 /* A box is fetched in the order of its source, so in the longest reads and without its gaps, and the GPU
  * permutes it. */
-static struct value plan_box(struct batch *batch, const struct array *view, const struct view_box *box,
-                             gpu_address out)
+static struct gpu_value plan_box(struct batch *batch, const struct array *view, const struct view_box *box,
+                                 gpu_address out)
 {
     const uint64_t *strides = view->view.layout->strides.dims;
     unsigned rank = box->sizes.rank, places[MAX_DIMENSIONS] = { 0 };
@@ -71,9 +71,9 @@ static struct value plan_box(struct batch *batch, const struct array *view, cons
     const struct array *sorted =
         make_view(batch, view->view.source, &sorted_sizes, &sorted_strides, box->offset);
     if (!sorted)
-        return (struct value){ 0 };
+        return (struct gpu_value){ 0 };
     bool has_gaps = sorted != view->view.source && sorted->kind == ARRAY_VIEW && sorted->view.layout;
-    struct value fetched =
+    struct gpu_value fetched =
         (has_gaps ? plan_upload : plan_array)(batch, sorted, 0, sorted->count, is_permuted ? 0 : out);
     if (!is_permuted)
         return fetched;
@@ -83,16 +83,16 @@ static struct value plan_box(struct batch *batch, const struct array *view, cons
         op.gather.sizes[d] = (uint32_t)box->sizes.dims[d];
         op.gather.strides[d] = (uint32_t)packed.dims[places[d]];
     }
-    return add(batch, op, sorted->count, out, (struct value[3]){ fetched });
+    return add(batch, op, sorted->count, out, (struct gpu_value[3]){ fetched });
 }
 
-static struct value plan_view(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
-                              gpu_address out)
+static struct gpu_value plan_view(struct batch *batch, const struct array *array, uint64_t first,
+                                  uint64_t count, gpu_address out)
 {
     if (!array->view.layout)
         return plan_array(batch, array->view.source, array->view.offset + first, count, out);
     size_t size = dtype_size(array->dtype);
-    struct value whole = { out, 0 };
+    struct gpu_value whole = { out, 0 };
     for (uint64_t done = 0, step; done < count; done += step) {
         struct view_box box = view_next_box(array, first + done, count - done);
         if ((step = shape_count(&box.sizes)) == count)
@@ -106,7 +106,7 @@ static struct value plan_view(struct batch *batch, const struct array *array, ui
 struct joining {
     struct batch *batch;
     uint64_t count;
-    struct value whole;
+    struct gpu_value whole;
 };
 
 static bool plan_piece(void *context, const struct concat_piece *piece)
@@ -121,34 +121,34 @@ static bool plan_piece(void *context, const struct concat_piece *piece)
     if (!joining->whole.address)
         joining->whole.address = batch_temporary(batch, joining->count * size);
     gpu_address out = joining->whole.address + piece->at * size;
-    struct value part = plan_array(batch, piece->part, piece->first, count, piece->rows > 1 ? 0 : out);
+    struct gpu_value part = plan_array(batch, piece->part, piece->first, count, piece->rows > 1 ? 0 : out);
     struct gpu_op scatter = { .kind = GPU_SCATTER,
                               .to = piece->part->dtype,
                               .scatter = { (uint32_t)piece->width, (uint32_t)piece->pitch } };
     include(&joining->whole,
-            piece->rows > 1 ? add(batch, scatter, count, out, (struct value[3]){ part }) : part);
+            piece->rows > 1 ? add(batch, scatter, count, out, (struct gpu_value[3]){ part }) : part);
     return !batch->use.is_overfull;
 }
 
-static struct value plan_concat(struct batch *batch, const struct array *array, uint64_t first,
-                                uint64_t count, gpu_address out)
+static struct gpu_value plan_concat(struct batch *batch, const struct array *array, uint64_t first,
+                                    uint64_t count, gpu_address out)
 {
     struct joining joining = { batch, count, { out, 0 } };
     concat_visit(array, first, count, plan_piece, &joining);
     return joining.whole;
 }
 
-static struct value plan_mean(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
-                              gpu_address out)
+static struct gpu_value plan_mean(struct batch *batch, const struct array *array, uint64_t first,
+                                  uint64_t count, gpu_address out)
 {
     size_t terms = array->concat.count, term_bytes = count * sizeof(float);
     if (terms == 1)
         return plan_array(batch, array->concat.parts[0], first, count, out);
-    struct value all = { batch_temporary(batch, terms * term_bytes), 0 };
+    struct gpu_value all = { batch_temporary(batch, terms * term_bytes), 0 };
     for (size_t i = 0; i < terms; i++)
         include(&all, plan_array(batch, array->concat.parts[i], first, count, all.address + i * term_bytes));
     struct gpu_op op = { .kind = GPU_MEAN, .to = DTYPE_F32, .terms = (uint32_t)terms };
-    return add(batch, op, count, out, (struct value[3]){ all });
+    return add(batch, op, count, out, (struct gpu_value[3]){ all });
 }
 
 /* A factor as [rows, columns]. Those of a transposed weight trade places, and are transposed themselves. */
@@ -160,25 +160,25 @@ static const struct array *orient_factor(struct batch *batch, const struct fold 
     return update->is_transposed ? make_view(batch, factor, SHAPE(rows, columns), SHAPE(1, rows), 0) : factor;
 }
 
-static struct value plan_right_factor(struct batch *batch, const struct fold *fold)
+static struct gpu_value plan_right_factor(struct batch *batch, const struct fold *fold)
 {
     struct batch_use *use = &batch->use;
     bool is_taken = use->needs_factor;
     use->needs_factor = true;
     if (use->factor_serial == fold->serial)
-        return (struct value){ batch->factor.address, use->factor_stage };
+        return (struct gpu_value){ batch->factor.address, use->factor_stage };
     const struct array *factor = orient_factor(batch, fold, false);
     if (is_taken)
         return plan_array(batch, factor, 0, fold->rank * fold->columns, 0);
     use->factor_serial = 0;
-    struct value kept = plan_array(batch, factor, 0, fold->rank * fold->columns, batch->factor.address);
+    struct gpu_value kept = plan_array(batch, factor, 0, fold->rank * fold->columns, batch->factor.address);
     use->factor_serial = fold->serial;
     use->factor_stage = kept.stage;
     return kept;
 }
 
-static struct value plan_fold(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
-                              gpu_address out)
+static struct gpu_value plan_fold(struct batch *batch, const struct array *array, uint64_t first,
+                                  uint64_t count, gpu_address out)
 {
     const struct fold *fold = array->fold;
     const struct array *magnitudes = fold->update.magnitudes;
@@ -191,7 +191,7 @@ static struct value plan_fold(struct batch *batch, const struct array *array, ui
                          .to = array->dtype,
                          .fold = { (uint32_t)rows, (uint32_t)fold->columns, (uint32_t)fold->rank,
                                    (uint32_t)(first % fold->columns), fold->update.scale } };
-    struct value inputs[3] = { 0 };
+    struct gpu_value inputs[3] = { 0 };
     if (magnitudes) {
         struct gpu_op gains = { .kind = GPU_GAINS, .to = DTYPE_F32, .fold = op.fold };
         inputs[0] = plan_array(batch, fold->unscaled, row * fold->columns, rows * fold->columns, 0);
@@ -207,19 +207,19 @@ static struct value plan_fold(struct batch *batch, const struct array *array, ui
     return add(batch, op, count, out, inputs);
 }
 
-static struct value plan_deferred(struct batch *batch, const struct array *array, uint64_t first,
-                                  uint64_t count, gpu_address out)
+static struct gpu_value plan_deferred(struct batch *batch, const struct array *array, uint64_t first,
+                                      uint64_t count, gpu_address out)
 {
     const struct array *found = array->deferred.resolve(array, &batch->ignored);
     /* The load meets the error again, and reports it. */
     return found ? plan_array(batch, found, first, count, out) : plan_upload(batch, array, first, count, out);
 }
 
-struct value plan_array(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
-                        gpu_address out)
+struct gpu_value plan_array(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
+                            gpu_address out)
 {
     if (batch->use.is_overfull)
-        return (struct value){ 0 };
+        return (struct gpu_value){ 0 };
     switch (array->kind) {
     case ARRAY_MEMORY:
     case ARRAY_STORED:
@@ -242,11 +242,11 @@ struct value plan_array(struct batch *batch, const struct array *array, uint64_t
     __builtin_unreachable();
 }
 
-struct value plan_for_speed(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
-                            gpu_address out)
+struct gpu_value plan_for_speed(struct batch *batch, const struct array *array, uint64_t first,
+                                uint64_t count, gpu_address out)
 {
     struct batch_mark mark = batch_mark(batch);
-    struct value value = plan_array(batch, array, first, count, out);
+    struct gpu_value value = plan_array(batch, array, first, count, out);
     bool is_kept = batch->use.is_overfull ||
                    batch->use.input_bytes - mark.use.input_bytes < count * dtype_size(array->dtype);
     for (size_t i = mark.ops; !is_kept && i < batch->ops.count; i++) {

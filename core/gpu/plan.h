@@ -4,8 +4,8 @@
 #include "gpu/batch.h"
 
 /* The elements go to `out`, or with 0 to wherever suits. `count` is not 0. */
-typedef struct value planner(struct batch *batch, const struct array *array, uint64_t first, uint64_t count,
-                             gpu_address out);
+typedef struct gpu_value planner(struct batch *batch, const struct array *array, uint64_t first,
+                                 uint64_t count, gpu_address out);
 
 planner plan_array;
 /* Leaves all the work to the CPU, and only uploads the result. */

@@ -230,7 +230,7 @@ uint64_t json_size(const cJSON *number, uint64_t otherwise)
 bool json_is_on(const cJSON *value)
 {
     const char *text = cJSON_GetStringValue(value);
-    return cJSON_IsTrue(value) || (value && value->child) || json_real(value, 0) != 0 || (text && *text);
+    return value && (cJSON_IsTrue(value) || value->child || json_real(value, 0) != 0 || (text && *text));
 }
 
 static bool not_added(cJSON *item, struct error *error)

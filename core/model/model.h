@@ -77,7 +77,7 @@ bool model_complete(struct model *model, struct error *error);
 /* views.c. Call before looking into any folder of a model, from any thread. */
 bool model_enter(const struct node *folder, struct error *error);
 /* model_describe, for a model that is open and whose other views may be being built. */
-cJSON *model_describe_views(const struct model *model, bool lists_tensors, struct error *error);
+cJSON *model_describe_views(const struct model *described, bool lists_tensors, struct error *error);
 
 /* config_search.c */
 bool model_load_likely_config(struct model *model, struct error *error);

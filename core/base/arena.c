@@ -30,9 +30,9 @@ void arena_destroy(struct arena *arena)
     *arena = (struct arena){ 0 };
 }
 
-static char *add_block(struct arena *arena, size_t size, struct error *error)
+static char *add_block(struct arena *arena, size_t size, bool is_zeroed, struct error *error)
 {
-    struct arena_block *block = calloc(1, sizeof *block + size);
+    struct arena_block *block = is_zeroed ? calloc(1, sizeof *block + size) : malloc(sizeof *block + size);
     if (!block)
         return error_null_no_memory(error);
     block->previous = arena->blocks;
@@ -49,15 +49,16 @@ void *arena_array(struct arena *arena, size_t count, size_t size, struct error *
 #ifdef HAS_ADDRESS_SANITIZER
     /* The sanitizer sees an overrun only at the end of a block. */
     if (bytes)
-        return add_block(arena, bytes, error);
+        return add_block(arena, bytes, true, error);
 #endif
     bytes = bytes ? (bytes + ALIGNMENT - 1) & ~(size_t)(ALIGNMENT - 1) : ALIGNMENT;
 
     if (bytes > arena->left) {
         size_t block_size = arena->total < LARGEST_BLOCK ? arena->total + SMALLEST_BLOCK : LARGEST_BLOCK;
         if (bytes > block_size / 4)
-            return add_block(arena, bytes, error);
-        char *block = add_block(arena, block_size, error);
+            return add_block(arena, bytes, true, error);
+        /* A scratch arena uses little of its block, so only what is taken is zeroed. */
+        char *block = add_block(arena, block_size, false, error);
         if (!block)
             return NULL;
         arena->next = block;
@@ -66,7 +67,7 @@ void *arena_array(struct arena *arena, size_t count, size_t size, struct error *
     char *taken = arena->next;
     arena->next += bytes;
     arena->left -= bytes;
-    return taken;
+    return memset(taken, 0, bytes);
 }
 
 void *arena_copy(struct arena *arena, const void *bytes, size_t size, struct error *error)

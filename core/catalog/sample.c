@@ -1,8 +1,6 @@
 #include "catalog/sample.h"
 
-#include "base/parallel.h"
-#include "catalog/origin.h"
-#include "io/advice.h"
+#include "catalog/prefetch.h"
 
 #include <string.h>
 #include <xxhash.h>
@@ -19,41 +17,47 @@ static const struct array *start_of(const struct array *array, struct arena *are
     return array_range(array, 0, SHAPE(min_u64(array->count, START_ELEMENTS)), arena, error);
 }
 
-struct sampler {
-    const struct array *array;
-    array_reader *read;
-    uint64_t digests[SMALL_ELEMENTS / RUN_ELEMENTS];
-};
-
-static bool sample_run(void *context, size_t index, struct error *error)
+static size_t count_runs(const struct array *array)
 {
-    struct sampler *sampler = context;
-    const struct array *array = sampler->array;
-    uint64_t run[RUN_ELEMENTS];
-    uint64_t first = array_is_sampled_whole(array) ? index * RUN_ELEMENTS
-                                                   : (array->count - RUN_ELEMENTS) * index / (RUNS - 1);
-    uint64_t count = min_u64(RUN_ELEMENTS, array->count - first);
-    if (!sampler->read(array, first, count, run, error))
-        return false;
-    sampler->digests[index] = XXH3_64bits(run, count * dtype_size(array->dtype));
-    return true;
+    return array_is_sampled_whole(array) ? divide_up(array->count, RUN_ELEMENTS) : RUNS;
 }
 
-/* A compressed item can only be read from its start, so threads would each decode it again. */
-static unsigned sampling_threads(const struct array *array, size_t runs)
+struct run {
+    uint64_t first, count;
+};
+
+static struct run run_at(const struct array *array, size_t index)
 {
-    const struct file *file = runs > 1 && storage_is_slow() ? array_origin_file(array, 0) : NULL;
-    return file && !file->set->decoders ? IO_THREADS : 1;
+    uint64_t first = array_is_sampled_whole(array) ? index * RUN_ELEMENTS
+                                                   : (array->count - RUN_ELEMENTS) * index / (RUNS - 1);
+    return (struct run){ first, min_u64(RUN_ELEMENTS, array->count - first) };
+}
+
+static void prefetch_sample(struct prefetch *prefetch, const struct array *array)
+{
+    for (size_t i = 0; i < count_runs(array); i++)
+        prefetch_add(prefetch, array, run_at(array, i).first, run_at(array, i).count);
+}
+
+static bool hash_sample(const struct array *array, array_reader *read, uint64_t *digest, struct error *error)
+{
+    uint64_t elements[RUN_ELEMENTS];
+    *digest = array->count;
+    for (size_t i = 0; i < count_runs(array); i++) {
+        struct run run = run_at(array, i);
+        if (!read(array, run.first, run.count, elements, error))
+            return false;
+        *digest = XXH3_64bits_withSeed(elements, run.count * dtype_size(array->dtype), *digest);
+    }
+    return true;
 }
 
 bool array_sample(const struct array *array, array_reader *read, uint64_t *digest, struct error *error)
 {
-    struct sampler sampler = { .array = array, .read = read };
-    size_t runs = array_is_sampled_whole(array) ? divide_up(array->count, RUN_ELEMENTS) : RUNS;
-    if (!parallel_run(runs, sampling_threads(array, runs), sample_run, &sampler, error))
-        return false;
-    *digest = XXH3_64bits_withSeed(sampler.digests, runs * sizeof *sampler.digests, array->count);
-    return true;
+    struct prefetch prefetch = { 0 };
+    prefetch_sample(&prefetch, array);
+    prefetch_send(&prefetch);
+    return hash_sample(array, read, digest, error);
 }
 
 bool array_sample_start(const struct array *array, array_reader *read, uint64_t *digest, struct error *error)
@@ -63,29 +67,65 @@ bool array_sample_start(const struct array *array, array_reader *read, uint64_t 
     return array && array_sample(array, read, digest, error);
 }
 
+/* Leaves the pair with just what is to be sampled, in one type, or else with no arrays. */
+static bool prepare(struct array_pair *pair, enum sample_size size, struct arena *arena, struct error *error)
+{
+    if (size == SAMPLE_START && !((pair->array = start_of(pair->array, arena, error)) &&
+                                  (pair->other = start_of(pair->other, arena, error))))
+        return false;
+    if (!(pair->array = array_cast(pair->array, pair->other->dtype, arena, error)))
+        return false;
+    if (pair->array->dtype != pair->other->dtype || pair->array->count != pair->other->count)
+        pair->array = pair->other = NULL;
+    return true;
+}
+
+bool array_pairs_compare(const array_pair_list *pairs, enum sample_size size, array_reader *read,
+                         struct error *error)
+{
+    CLEANUP(arena_destroy) struct arena scratch = { 0 };
+    array_pair_list sampled = { 0 };
+    vector_each (pair, pairs)
+        if (!vector_push(&scratch, &sampled, *pair, error) ||
+            !prepare(&sampled.items[sampled.count - 1], size, &scratch, error))
+            return false;
+    struct prefetch prefetch = { 0 };
+    vector_each (pair, &sampled)
+        if (pair->array) {
+            prefetch_sample(&prefetch, pair->array);
+            prefetch_sample(&prefetch, pair->other);
+        }
+    prefetch_send(&prefetch);
+    vector_each (pair, &sampled) {
+        uint64_t digest = 0, other_digest = 0;
+        if (pair->array && !(hash_sample(pair->array, read, &digest, error) &&
+                             hash_sample(pair->other, read, &other_digest, error)))
+            return false;
+        pairs->items[pair - sampled.items].match = pair->array && digest == other_digest;
+    }
+    return true;
+}
+
+static bool compare_one(struct array_pair pair, enum sample_size size, array_reader *read, bool *match,
+                        struct error *error)
+{
+    bool is_compared = array_pairs_compare(&(array_pair_list){ &pair, 1, 1 }, size, read, error);
+    *match = pair.match;
+    return is_compared;
+}
+
 bool array_samples_match(const struct array *array, const struct array *other, array_reader *read,
                          bool *match, struct error *error)
 {
-    CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    uint64_t digest, other_digest;
-    *match = false;
-    if (!(array = array_cast(array, other->dtype, &scratch, error)))
-        return false;
-    if (array->dtype != other->dtype || array->count != other->count)
-        return true;
-    if (!array_sample(array, read, &digest, error) || !array_sample(other, read, &other_digest, error))
-        return false;
-    *match = digest == other_digest;
-    return true;
+    return compare_one((struct array_pair){ .array = array, .other = other }, SAMPLE_SPREAD, read, match,
+                       error);
 }
 
 bool array_starts_match(const struct array *array, const struct array *other, array_reader *read, bool *match,
                         struct error *error)
 {
-    CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    array = start_of(array, &scratch, error);
-    other = start_of(other, &scratch, error);
-    return array && other && array_samples_match(array, other, read, match, error);
+    return compare_one((struct array_pair){ .array = array, .other = other }, SAMPLE_START, read, match,
+                       error);
 }
 
 bool array_fingerprint(const struct array *array, array_reader *read, uint64_t *print, struct error *error)

@@ -17,6 +17,19 @@ bool array_samples_match(const struct array *array, const struct array *other, a
 bool array_starts_match(const struct array *array, const struct array *other, array_reader *read, bool *match,
                         struct error *error);
 
+enum sample_size { SAMPLE_SPREAD, SAMPLE_START };
+
+struct array_pair {
+    const struct array *array, *other;
+    bool match;
+};
+
+typedef VECTOR(struct array_pair) array_pair_list;
+
+/* Either test on many pairs, whose reads slow storage then answers side by side. Sets each `match`. */
+bool array_pairs_compare(const array_pair_list *pairs, enum sample_size size, array_reader *read,
+                         struct error *error);
+
 /* Hashes a few elements from the middle. Gives 0 unless they vary as trained weights do, since arrays of
  * zeros or ones are alike for no reason. */
 bool array_fingerprint(const struct array *array, array_reader *read, uint64_t *print, struct error *error);

@@ -2,7 +2,7 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
-#include "engine/sources.h"
+#include "catalog/sources.h"
 
 /* What is known of one member whose checksum differs. */
 struct blame {

@@ -1,7 +1,7 @@
 #include "check/spans.h"
 
 #include "base/search.h"
-#include "engine/prefetch.h"
+#include "catalog/prefetch.h"
 
 bool span_plan_add(struct span_plan *plan, uint64_t count, struct arena *arena, struct error *error)
 {

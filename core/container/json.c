@@ -313,7 +313,10 @@ const char *json_print(const cJSON *json, bool is_indented, struct arena *arena,
     char *text = is_indented ? cJSON_Print(json) : cJSON_PrintUnformatted(json);
     if (!text)
         return error_null_no_memory(error);
-    const char *copy = arena_format(arena, error, "%s%s", text, is_indented ? "\n" : "");
+    size_t size = strlen(text);
+    char *copy = arena_string(arena, text, size + 1, error);
+    if (copy && is_indented)
+        copy[size] = '\n';
     cJSON_free(text);
     return copy;
 }

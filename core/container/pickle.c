@@ -11,9 +11,9 @@ struct machine {
     void *context;
     struct arena *arena;
     struct error *error;
-    struct arena scratch; /* holds the stack and the memo, which end with the parse */
+    struct arena scratch; /* holds the stack, the memo and the marks, which end with the parse */
     VECTOR(struct value *) stack, memo;
-    size_t marks[MAX_PICKLE_NESTING], depth;
+    VECTOR(size_t) marks;
     struct value *small_integers[256];
 };
 
@@ -30,7 +30,7 @@ static bool push(struct machine *machine, struct value *value)
 /* Returns the top `count` values, which must lie above the last mark. */
 static struct value **peek(struct machine *machine, size_t count)
 {
-    size_t floor = machine->depth ? machine->marks[machine->depth - 1] : 0;
+    size_t floor = machine->marks.count ? machine->marks.items[machine->marks.count - 1] : 0;
     if (machine->stack.count - floor >= count)
         return machine->stack.items + machine->stack.count - count;
     malformed(machine, "its stack runs empty");
@@ -47,9 +47,9 @@ static struct value **pop(struct machine *machine, size_t count)
 /* Drops the last mark, and gives the number of values above it. */
 static bool close_mark(struct machine *machine, size_t *count)
 {
-    if (!machine->depth)
+    if (!machine->marks.count)
         return malformed(machine, "a mark is missing");
-    *count = machine->stack.count - machine->marks[--machine->depth];
+    *count = machine->stack.count - machine->marks.items[--machine->marks.count];
     return true;
 }
 
@@ -196,10 +196,9 @@ static bool step(struct machine *machine, enum opcode opcode, uint64_t operand)
     case FRAME:
         return true;
     case MARK:
-        if (machine->depth == MAX_PICKLE_NESTING)
+        if (machine->marks.count == MAX_PICKLE_NESTING)
             return value_bounds_too_deep(machine->error);
-        machine->marks[machine->depth++] = machine->stack.count;
-        return true;
+        return vector_push(&machine->scratch, &machine->marks, machine->stack.count, machine->error);
     case POP:
         return pop(machine, 1) != NULL;
     case POP_MARK:

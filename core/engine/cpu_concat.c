@@ -1,6 +1,6 @@
 #include "engine/cpu.h"
 
-#include "engine/pieces.h"
+#include "catalog/pieces.h"
 
 #include <string.h>
 

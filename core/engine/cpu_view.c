@@ -2,7 +2,7 @@
  * dense enough to fetch whole and gather from. */
 #include "engine/cpu.h"
 
-#include "engine/pieces.h"
+#include "catalog/pieces.h"
 #include "io/advice.h"
 
 #include <string.h>

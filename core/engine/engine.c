@@ -1,7 +1,7 @@
 #include "engine/engine.h"
 
+#include "catalog/prefetch.h"
 #include "engine/prebuild.h"
-#include "engine/prefetch.h"
 #include "gpu/gpu.h"
 #include "io/advice.h"
 
@@ -117,7 +117,6 @@ bool engine_start(struct engine *engine, const struct engine_settings *settings,
 {
     *engine = (struct engine){ .settings = *settings,
                                .held_gpus = calloc(ENGINE_HELD_GPUS, sizeof *engine->held_gpus),
-
                                .prebuilder = prebuilder_new(build_range, engine, settings->threads, error) };
     if (!engine->held_gpus || !engine->prebuilder)
         return error_no_memory(error);

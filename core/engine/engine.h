@@ -15,7 +15,6 @@ struct engine_settings {
 enum { ENGINE_HELD_GPUS = 16 };
 
 struct engine {
-
     /* Where work for the host's memory runs, or NULL. ENGINE_AUTO leaves it so, since the sizes from which a
      * GPU would gain have not been measured. */
     struct gpu *gpu;

@@ -3,7 +3,7 @@
 #include "engine/fill.h"
 
 #include "base/search.h"
-#include "engine/prefetch.h"
+#include "catalog/prefetch.h"
 #include "gpu/gpu.h"
 
 #include <sys/mman.h>

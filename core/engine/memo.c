@@ -4,8 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Blocks in use may pass the budget. The least charge keeps the list short enough to search. */
-enum { BUDGET_BYTES = 128 << 20, LEAST_CHARGE_BYTES = 64 << 10, ALIGNMENT = 64 };
+/* Half of what the whole process may take. Blocks in use may pass it. The least charge keeps the list short
+ * enough to search. */
+enum { BUDGET_BYTES = 64 << 20, LEAST_CHARGE_BYTES = 64 << 10, ALIGNMENT = 64 };
 
 struct block {
     struct block *older;

@@ -2,9 +2,9 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
+#include "catalog/prefetch.h"
+#include "catalog/sources.h"
 #include "check/blame.h"
-#include "engine/prefetch.h"
-#include "engine/sources.h"
 #include "io/advice.h"
 
 #include <stdio.h>
@@ -35,9 +35,13 @@ struct place_key {
 
 static struct place_key key_of(const struct file *file, const struct zstd_frame *frame, uint64_t offset)
 {
-    struct place_key key;
-    snprintf(key.text, sizeof key.text, "%p %" PRIx64 " %" PRIx64, (const void *)file,
-             frame ? frame->offset + 1 : 0, offset);
+    /* Not snprintf, which would take a fifth of the listing's time. */
+    uint64_t numbers[] = { (uintptr_t)file, frame ? frame->offset + 1 : 0, offset };
+    struct place_key key = { "" };
+    char *end = key.text;
+    for (size_t i = 0; i < COUNT_OF(numbers); i++, *end++ = ' ')
+        for (; numbers[i]; numbers[i] /= 64)
+            *end++ = (char)('0' + numbers[i] % 64);
     return key;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/parallel.h"
 #include "catalog/origin.h"
+#include "catalog/prefetch.h"
 
 #include <math.h>
 
@@ -100,6 +101,15 @@ static bool plan_probes(struct comparer *comparer, bool probes_every_file)
     return true;
 }
 
+static void prefetch_probes(const struct comparer *comparer)
+{
+    CLEANUP(prefetch_send) struct prefetch prefetch = { 0 };
+    vector_each (probe, &comparer->probes) {
+        prefetch_add(&prefetch, probe->tensor->values, probe->first, probe->count);
+        prefetch_add(&prefetch, probe->tensor->working_copy, probe->first, probe->count);
+    }
+}
+
 static bool run_probe(void *context, size_t index, struct error *error)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
@@ -130,8 +140,10 @@ bool working_copies_check(struct loader *loader, bool probes_every_file)
     CLEANUP(comparer_destroy) struct comparer comparer = { .loader = loader };
     if (loader->catalog->evidence.has_quantized_copies)
         return true;
-    if (!plan_probes(&comparer, probes_every_file) ||
-        !parallel_run(comparer.probes.count, IO_THREADS, run_probe, &comparer, loader->error))
+    if (!plan_probes(&comparer, probes_every_file))
+        return false;
+    prefetch_probes(&comparer);
+    if (!parallel_run(comparer.probes.count, IO_THREADS, run_probe, &comparer, loader->error))
         return false;
     vector_each (probe, &comparer.probes) {
         tally_of(&comparer, probe->masters)->disagreeing += probe->disagrees;

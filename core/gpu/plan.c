@@ -2,7 +2,7 @@
  * times faster than the bus that feeds it, so fusing them would gain nothing. */
 #include "gpu/plan.h"
 
-#include "engine/pieces.h"
+#include "catalog/pieces.h"
 
 /* With `out` 0, writes to a temporary. */
 static struct gpu_value add(struct batch *batch, struct gpu_op op, uint64_t count, gpu_address out,

@@ -11,7 +11,6 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/resource.h>
-
 #include <unistd.h>
 #include <xxhash.h>
 

@@ -15,7 +15,7 @@ static bool is_converted(struct rules *rules, const char *live)
 const struct live_name *base_live_names(const struct base_model *base, struct arena *arena,
                                         struct error *error)
 {
-    struct matcher matcher = { .arena = arena, .error = error };
+    CLEANUP(matcher_destroy) struct matcher matcher = { .arena = arena, .error = error };
     struct identity identity = { 0 };
     struct rules rules = { 0 };
     text_list names = { 0 };

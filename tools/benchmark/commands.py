@@ -1,7 +1,6 @@
 """Run a command, and note how long it took and how much memory it held."""
 
 import os
-import resource
 import shlex
 import subprocess
 import tempfile
@@ -24,7 +23,6 @@ class Outcome:
     seconds: float
     peak_mib: float
     output: str
-    kernel_share: float  # of its processor time
 
     def printed_seconds(self) -> float:
         """The figure that a program which times itself prints last."""
@@ -41,13 +39,12 @@ def run(command: Command, environment: Mapping[str, str] | None = None) -> Outco
     ):
         # Linux starts a child's peak at its parent's, and GNU time is a small parent.
         timed: Command = ["time", "--format=%M", f"--output={peak_kib.name}", *command]
-        before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+        start = time.perf_counter()
         status = subprocess.call(timed, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, env=variables)
-        seconds, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-        own, kernel = after.ru_utime - before.ru_utime, after.ru_stime - before.ru_stime
+        seconds = time.perf_counter() - start
         output.seek(0)
         errors.seek(0)
         if status:
             words = shlex.join(map(str, command))
             raise Failure(f"{words} ended with status {status}:\n{errors.read()[-2000:].rstrip()}")
-        return Outcome(seconds, int(peak_kib.read()) / 1024, output.read(), kernel / max(own + kernel, 1e-9))
+        return Outcome(seconds, int(peak_kib.read()) / 1024, output.read())

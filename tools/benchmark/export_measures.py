@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from .commands import run
 from .digests import check_bytes
 from .peer_measures import PeerResult
+from .processor import KernelShare
 from .report import Line, memory_line, speed_line
 from .rows import COMMAND_SPEEDUP, DISK_SHARE, FUNCTION_SPEEDUP, HEADLINE_SPEEDUP, MEMORY_MIB
 from .subject import MODEL_FILE, Subject
@@ -25,12 +26,12 @@ def measure_export(subject: Subject, peers: list[PeerResult]) -> Iterator[Line]:
     """To tmpfs, in the default dtype and in each that a peer writes."""
     row, peak_mib = subject.row, 0.0
     for dtype in dict.fromkeys([row.dtype, *(result.peer.dtype for result in peers)]):
-        exports, copies, kernel_shares = [], [], []
+        exports, copies, kernel = [], [], KernelShare()
         for turn in range(subject.repeats):
             out = subject.unused_path("export")
-            outcome = run(subject.command("export", out, dtype))
+            with kernel.counting():
+                outcome = run(subject.command("export", out, dtype))
             exports.append(outcome.seconds)
-            kernel_shares.append(outcome.kernel_share)
             peak_mib = max(peak_mib, outcome.peak_mib)
             copies.append(subject.time_read("cp", out))
             if turn == 0:
@@ -40,7 +41,7 @@ def measure_export(subject: Subject, peers: list[PeerResult]) -> Iterator[Line]:
         for result in peers:
             yield from against_peer(subject, dtype, exports, result)
         yield speed_line(f"export, {subject.label(dtype)}", exports, "`cp` of the finished file", copies)
-        yield Line(f"export, {subject.label(dtype)}, the kernel's share of the processor", f"{min(kernel_shares):.0%}")
+        yield kernel.line(f"export, {subject.label(dtype)}")
     beside = (peers[0].peer.label, peers[0].peak_mib) if peers else ("", 0)
     yield memory_line("export, peak memory", peak_mib, MEMORY_MIB, *beside)
 

@@ -12,6 +12,7 @@ from .commands import run
 from .digests import check_bytes, read_header
 from .mounts import daemon_peak_mib, match_read_ahead, mounted, read_ahead_kib
 from .peer_measures import PeerResult
+from .processor import KernelShare
 from .report import Line, memory_line, seconds, share_line, speed_line
 from .rows import FIRST_READ_SHARE, HEADLINE_READ_SHARE, MEMORY_MIB, MOUNT_SHARE, SECOND_READ_SHARE
 from .subject import MODEL_FILE, Subject
@@ -44,6 +45,7 @@ class MountTimer:
         self.samples: dict[tuple[str, str], list[float]] = defaultdict(list)  # by what was read, and how
         self.mount_seconds: list[float] = []
         self.peak_mib = 0.0
+        self.kernel = KernelShare()
         self.read_ahead_kib: int | None = None
 
     def time_read(self, what: str, way: str, folder: Path) -> None:
@@ -63,7 +65,8 @@ class MountTimer:
         subject, folder = self.subject, self.folder
         with mounted(subject.command("mount", folder, self.dtype), [subject.ckptfs, "unmount", folder]) as mount:
             self.mount_seconds.append(mount.seconds)
-            self.time_read("first", way, folder)
+            with self.kernel.counting():
+                self.time_read("first", way, folder)
             if self.plain_folders and way in END_TO_END:
                 self.time_read("second", way, folder)
             self.peak_mib = max(self.peak_mib, daemon_peak_mib(folder))
@@ -83,6 +86,7 @@ class MountTimer:
         for way, measure in WAYS.items():
             target = HEADLINE_READ_SHARE if row.is_headline and way in END_TO_END else FIRST_READ_SHARE
             yield speed_line(f"{measure}, {label}", samples["first", way], idle, samples["idle", way], target)
+        yield self.kernel.line(f"first reads, {label}")
         for way in END_TO_END if self.plain_folders else ():
             measure, ours = f"second `{way}`, {label}", samples["second", way]
             fresh = samples["fresh, second", way]

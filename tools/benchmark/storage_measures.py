@@ -13,6 +13,7 @@ from .commands import Command, run
 from .digests import CHUNK_BYTES, check_bytes
 from .inputs import files_in
 from .mounts import mounted
+from .processor import KernelShare
 from .report import Line, excess_line, progress, speed_line
 from .rows import COLD_SHARE, LATENCY_MICROSECONDS, READ_EXCESS, SLOW_MOUNT_SPEEDUP, SLOW_READ_SPEEDUP
 from .subject import MODEL_FILE, Subject
@@ -85,17 +86,19 @@ WHOLE_READS: dict[str, Callable[[Subject], float]] = {
 
 def measure_cold(subject: Subject) -> Iterator[Line]:
     """Where the disk is as fast as memory, the work on a cached source is the nearer limit, so that is shown too."""
-    source = subject.checkpoint
+    source, kernel = subject.checkpoint, KernelShare()
     for label, timer in WHOLE_READS.items():
         cold, warm, plain = [], [], []
         for _ in range(subject.repeats):
             evict(source)
             plain.append(time_plain_reads(source, subject.needed_bytes(), LARGE_READ_BYTES, PARALLEL_READS))
             evict(source)
-            cold.append(timer(subject))
+            with kernel.counting():
+                cold.append(timer(subject))
             warm.append(timer(subject))
         yield speed_line(f"cold, {label}", cold, "large parallel reads", plain, COLD_SHARE)
         yield speed_line(f"cold, {label}", cold, "the same, cached", warm)
+    yield kernel.line("cold")
 
 
 @contextlib.contextmanager
@@ -108,10 +111,13 @@ def remote(subject: Subject, microseconds: int) -> Iterator[Subject]:
 
 
 def measure_slow(subject: Subject) -> Iterator[Line]:
-    def sample(timer: Callable[[Subject], float]) -> list[float]:
+    def sample(timer: Callable[[Subject], float], kernel: KernelShare | None = None) -> list[float]:
         seconds = []
         for _ in range(subject.repeats):
-            with remote(subject, LATENCY_MICROSECONDS) as far:
+            with (
+                remote(subject, LATENCY_MICROSECONDS) as far,
+                kernel.counting() if kernel else contextlib.nullcontext(),
+            ):
                 seconds.append(timer(far))
         return seconds
 
@@ -129,10 +135,12 @@ def measure_slow(subject: Subject) -> Iterator[Line]:
     parallel = sample(
         lambda far: time_plain_reads(far.checkpoint, subject.needed_bytes(), LARGE_READ_BYTES, PARALLEL_READS)
     )
+    kernel = KernelShare()
     for label, timer in WHOLE_READS.items():
-        seconds = sample(timer)
+        seconds = sample(timer, kernel)
         yield speed_line(f"slow, {label}", seconds, f"{against}, of 1 MiB", serial, SLOW_READ_SPEEDUP)
         yield speed_line(f"slow, {label}", seconds, "large parallel reads", parallel)
+    yield kernel.line("slow")
 
 
 def measure_bytes_read(subject: Subject) -> Iterator[Line]:

@@ -57,6 +57,7 @@ struct expert_group {
     const array_list *parts;
     uint64_t partitions, expert_ranks;
     struct map experts_by_layer; /* from the start of a name to the layer's count */
+    array_pair_list ends;        /* masters and their working copies, under the order that is being tried */
 };
 
 static uint64_t count_experts(struct expert_group *group, const char *name, size_t prefix_size,
@@ -131,27 +132,41 @@ static const struct array *join_partitions(const struct expert_group *group, uin
                : NULL;
 }
 
-/* The two orders of ranks differ in the last partition, or else in the first. A run has one order, so a
- * glance does for the groups after the first. */
-static bool matches_working_copies(struct slice *slice, const struct array *flat, const slot_list *slots,
-                                   bool *match)
+/* The two orders of ranks differ in the last partition, or else in the first. */
+static bool pair_ends(struct slice *slice, const struct array *flat, const slot_list *slots,
+                      array_pair_list *pairs, bool *may_match)
 {
-    struct loader *loader = slice->loader;
-    *match = true;
+    struct error *error = slice->loader->error;
     if (!slots->count)
         return true;
     const struct slot *ends[] = { &slots->items[0], &slots->items[slots->count - 1] };
-    *match = flat->count >= ends[1]->start + shape_count(&ends[1]->shape);
-    for (size_t i = 0; *match && i < COUNT_OF(ends); i++) {
+    *may_match = flat->count >= ends[1]->start + shape_count(&ends[1]->shape);
+    for (size_t i = 0; *may_match && i < COUNT_OF(ends); i++) {
         const struct tensor *tensor = catalog_find(slice->state->catalog, ends[i]->name);
-        const struct array *master =
-            array_range(flat, ends[i]->start, &ends[i]->shape, slice->scratch, loader->error);
-        *match = false;
-        if (!master || (tensor && !(slice->has_placed_experts ? array_starts_match : array_samples_match)(
-                                      master, tensor->values, loader->read, match, loader->error)))
+        struct array_pair pair = { .array = array_range(flat, ends[i]->start, &ends[i]->shape, slice->scratch,
+                                                        error),
+                                   .other = tensor ? tensor->values : NULL };
+        if (!pair.array || (tensor && !vector_push(slice->scratch, pairs, pair, error)))
             return false;
-        slice->stray_masters = *match ? NULL : array_origin_path(master, 0);
+        *may_match = tensor != NULL;
+        slice->stray_masters = tensor ? NULL : array_origin_path(pair.array, 0);
     }
+    return true;
+}
+
+/* A run has one order, so a glance does for the groups after the first. */
+static bool match_working_copies(struct slice *slice, const array_pair_list *pairs, bool *match)
+{
+    struct loader *loader = slice->loader;
+    if (!array_pairs_compare(pairs, slice->has_placed_experts ? SAMPLE_START : SAMPLE_SPREAD, loader->read,
+                             loader->error))
+        return false;
+    vector_each (pair, pairs)
+        if (!pair->match) {
+            slice->stray_masters = array_origin_path(pair->array, 0);
+            *match = false;
+            break;
+        }
     return true;
 }
 
@@ -161,7 +176,7 @@ static bool find_slots(struct expert_group *group, uint64_t expert_rank, const s
     if (!local)
         return zero_find_slots_by_values(group->slice, flat, 2 * group->partitions - 1, NULL, slots, match);
     return number_globally(group, expert_rank, local, slots) &&
-           matches_working_copies(group->slice, flat, slots, match);
+           pair_ends(group->slice, flat, slots, &group->ends, match);
 }
 
 /* Places the masters only if every expert rank's bear out this order of ranks. */
@@ -174,10 +189,13 @@ static bool try_order(struct expert_group *group, const slot_list *local, bool i
         slot_list slots;
     } *ranks = arena_array(slice->scratch, group->expert_ranks, sizeof *ranks, slice->loader->error);
     *match = true;
+    group->ends.count = 0;
     for (uint64_t rank = 0; *match && rank < group->expert_ranks; rank++)
         if (!ranks || !(ranks[rank].flat = join_partitions(group, rank, is_data_first)) ||
             !find_slots(group, rank, ranks[rank].flat, local, &ranks[rank].slots, match))
             return false;
+    if (!match_working_copies(slice, &group->ends, match))
+        return false;
     for (uint64_t rank = 0; *match && rank < group->expert_ranks; rank++)
         if (!zero_place_slots(slice, ranks[rank].flat, &ranks[rank].slots, index))
             return false;
@@ -192,9 +210,9 @@ bool zero_place_experts(struct slice *slice, size_t index, uint64_t partitions, 
                          "%s: group %zu is not cut evenly among the ranks", optimizer->first.file->path,
                          index);
     /* The config that picks the order may have been saved as only a path, so the values confirm it. */
-    struct expert_group group = {
-        slice, &optimizer->parts[index], partitions, optimizer->ranks / partitions, { 0 }
-    };
+    struct expert_group group = { slice,      &optimizer->parts[index],
+                                  partitions, optimizer->ranks / partitions,
+                                  { 0 },      { 0 } };
     bool is_data_first = slice->has_placed_experts
                              ? slice->is_data_first
                              : value_integer(value_get(value_get(slice->model.root, "ds_config"),

@@ -22,8 +22,8 @@ struct joiner {
     struct map rules;
     int64_t vocabulary_size;
     size_t count;
-    unsigned compared, *differing; /* of the replicated parameters; the second by rank */
-    const char *name;              /* these three are of the tensor at hand */
+    array_pair_list replicas; /* for each parameter that is compared, the first rank with each other */
+    const char *name;         /* these three are of the tensor at hand */
     bool is_buffer;
     const struct array **slices;
 };
@@ -186,34 +186,42 @@ static const struct array *join_sub_params(struct joiner *joiner, const struct r
     return array_concat(parts.items, parts.count, (unsigned)dimension, loader->arena, loader->error);
 }
 
-/* Copies of a few parameters, such as the norms of attention heads, drift apart in a healthy run. */
-static bool compare_replicas(struct joiner *joiner)
+static bool pair_replicas(struct joiner *joiner)
 {
     enum { MOST_COMPARED = 16 };
-    struct loader *loader = joiner->loader;
-    if (joiner->is_buffer || joiner->compared == MOST_COMPARED || zero_is_stand_in(joiner->slices[0]))
+    if (joiner->is_buffer || joiner->replicas.count == MOST_COMPARED * (joiner->count - 1) ||
+        zero_is_stand_in(joiner->slices[0]))
         return true;
-    joiner->compared++;
     for (size_t rank = 1; rank < joiner->count; rank++) {
-        bool match;
-        if (!array_starts_match(joiner->slices[0], joiner->slices[rank], loader->read, &match, loader->error))
+        struct array_pair pair = { .array = joiner->slices[0], .other = joiner->slices[rank] };
+        if (!vector_push(&joiner->scratch, &joiner->replicas, pair, joiner->loader->error))
             return false;
-        joiner->differing[rank] += !match;
     }
     return true;
 }
 
+/* Copies of a few parameters, such as the norms of attention heads, drift apart in a healthy run. */
 static bool check_replicas(const struct joiner *joiner)
 {
     enum { LEAST_COMPARED = 3 };
-    for (size_t rank = 1; joiner->compared >= LEAST_COMPARED && rank < joiner->count; rank++)
-        if (joiner->differing[rank] == joiner->compared) {
+    struct loader *loader = joiner->loader;
+    size_t others = joiner->count - 1;
+    if (joiner->replicas.count < LEAST_COMPARED * others)
+        return true;
+    if (!array_pairs_compare(&joiner->replicas, SAMPLE_START, loader->read, loader->error))
+        return false;
+    for (size_t rank = 1; rank < joiner->count; rank++) {
+        bool has_match = false;
+        for (size_t i = rank - 1; i < joiner->replicas.count; i += others)
+            has_match |= joiner->replicas.items[i].match;
+        if (!has_match) {
             error_set(
-                joiner->loader->error, ERROR_CORRUPT,
+                loader->error, ERROR_CORRUPT,
                 "is from another run than the files of mp_rank_%02zu: the weights that they both hold differ",
                 rank);
-            return format_hint_one_save(joiner->loader->error);
+            return format_hint_one_save(loader->error);
         }
+    }
     return true;
 }
 
@@ -231,7 +239,7 @@ static const struct array *join(struct joiner *joiner, const struct rule *rule)
     struct loader *loader = joiner->loader;
     if (rule->refusal)
         return error_null(loader->error, ERROR_UNSUPPORTED, "cannot be joined: %s", rule->refusal);
-    if (rule->is_replicated && !compare_replicas(joiner))
+    if (rule->is_replicated && !pair_replicas(joiner))
         return NULL;
     if (rule->affine_map)
         return join_affine(joiner, rule->affine_map);
@@ -269,8 +277,6 @@ static bool join_all(struct joiner *joiner, const struct value *info, const stru
     struct error *error = joiner->loader->error;
     struct catalog *whole = catalogs[0];
     if (!read_rules(joiner, info) ||
-        !(joiner->differing =
-              arena_array(&joiner->scratch, joiner->count, sizeof *joiner->differing, error)) ||
         !(joiner->slices = arena_array(&joiner->scratch, joiner->count, sizeof *joiner->slices, error)))
         return false;
     for (size_t rank = 1; rank < joiner->count; rank++)

@@ -73,6 +73,8 @@ const struct array *dcp_array(struct dcp *dcp, const struct dcp_entry *entry);
 const struct array *dcp_chunk_array(const struct dcp_chunk *chunk, enum dtype dtype, struct arena *arena,
                                     struct error *error);
 const struct value *dcp_value(struct dcp *dcp, const struct dcp_entry *entry);
+/* On slow storage, asks at once for the values that dcp_value will read one by one. */
+void dcp_prefetch_values(struct dcp *dcp, bool (*is_wanted)(const struct dcp *, const struct dcp_entry *));
 
 /* Call after the last dcp_array: opens now the items that are most likely to disagree with the metadata. */
 bool dcp_check_items(struct dcp *dcp, bool are_weights);

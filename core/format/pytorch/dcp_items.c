@@ -4,11 +4,13 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
+#include "catalog/prefetch.h"
 #include "catalog/tiling.h"
 #include "container/safetensors.h"
 #include "container/torch_file.h"
 #include "container/torch_tensor.h"
 #include "format/replicas.h"
+#include "io/advice.h"
 
 #include <xxhash.h>
 
@@ -82,6 +84,30 @@ bool dcp_check_files(struct dcp *dcp)
         parallel_run(dcp->files.count, IO_THREADS, check_file, dcp, dcp->loader->error) &&
         (!dcp->loader->keeps_evidence || keep_items(dcp));
     return dcp->has_checked_files;
+}
+
+void dcp_prefetch_values(struct dcp *dcp, bool (*is_wanted)(const struct dcp *, const struct dcp_entry *))
+{
+    CLEANUP(prefetch_send) struct prefetch prefetch = { 0 };
+    struct error ignored; /* dcp_value meets it again */
+    VECTOR(const struct dcp_place *) places = { 0 };
+    text_list paths = { 0 };
+    if (!storage_is_slow())
+        return;
+    vector_each (entry, &dcp->entries) {
+        const struct dcp_place *place = &(*entry)->place;
+        const char *path =
+            place->file && is_wanted(dcp, *entry) ? folder_file(dcp->folder, place->file->name) : NULL;
+        bool is_listed = !path || (paths.count && path == paths.items[paths.count - 1]);
+        if ((path && !vector_push(&prefetch.arena, &places, place, &ignored)) ||
+            (!is_listed && !vector_push(&prefetch.arena, &paths, path, &ignored)))
+            return;
+    }
+    files_open_ahead(dcp->loader->files, &paths);
+    vector_each (place, &places)
+        if (open_data_file(dcp, (*place)->file, &ignored))
+            prefetch_add_range(&prefetch, (*place)->file->file, (*place)->offset,
+                               (*place)->offset + min_u64((*place)->length, ADVICE_BYTES));
 }
 
 const struct value *dcp_value(struct dcp *dcp, const struct dcp_entry *entry)

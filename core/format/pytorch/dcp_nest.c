@@ -7,6 +7,8 @@ static bool is_wanted_value(const struct dcp *dcp, const struct dcp_entry *entry
 {
     static const char *const steps[] = { "step",     "global_step",     "train_state.step",
                                          "app.step", "app.global_step", NULL };
+    if (entry->is_tensor)
+        return false;
     for (size_t i = 0; i < value_length(entry->path); i++)
         if (text_equals(value_text(value_at(entry->path, i)), "param_groups"))
             return true;
@@ -16,7 +18,7 @@ static bool is_wanted_value(const struct dcp *dcp, const struct dcp_entry *entry
 
 static struct value *make_leaf(struct dcp *dcp, struct dcp_entry *entry)
 {
-    if (!entry->is_tensor && is_wanted_value(dcp, entry))
+    if (is_wanted_value(dcp, entry))
         return (struct value *)dcp_value(dcp, entry);
     struct value *leaf =
         value_new(entry->is_tensor ? VALUE_STAND_IN : VALUE_BYTES, &dcp->scratch, dcp->loader->error);
@@ -68,6 +70,7 @@ const struct value *dcp_nest(struct dcp *dcp)
 {
     struct map dicts = { 0 };
     struct value *root = value_new(VALUE_DICT, &dcp->scratch, dcp->loader->error);
+    dcp_prefetch_values(dcp, is_wanted_value);
     vector_each (entry, &dcp->entries)
         if (!root || !nest_entry(dcp, &dicts, root, *entry))
             return NULL;

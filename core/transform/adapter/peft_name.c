@@ -45,7 +45,7 @@ static const char *const foreign_markers[] = { "lora_*",
 static enum peft_role role_of(const char *component, size_t size)
 {
     char text[32];
-    if (!size || size >= sizeof text)
+    if (size >= sizeof text || !memchr(component, '_', size)) /* every marker has one */
         return PEFT_PLAIN;
     *(char *)mempcpy(text, component, size) = '\0';
     for (enum peft_role role = PEFT_BASE_LAYER; role < COUNT_OF(markers); role++)

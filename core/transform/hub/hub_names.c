@@ -177,7 +177,7 @@ bool transform_hub_names(struct catalog *catalog, cJSON *config, const struct ca
                          struct error *error)
 {
     CLEANUP(arena_destroy) struct arena scratch = { 0 };
-    struct matcher matcher = { .arena = &scratch, .error = error };
+    CLEANUP(matcher_destroy) struct matcher matcher = { .arena = &scratch, .error = error };
     struct namer namer = { .catalog = catalog, .matcher = &matcher, .error = error };
     if (!config || catalog->is_untranslated)
         return drop_restored(&namer, config != NULL);

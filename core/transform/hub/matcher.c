@@ -5,6 +5,9 @@
 /* A pattern with `.*` in it takes the square of a name's length. */
 enum { MOST_GROUPS = 8, MOST_TEXT_BYTES = 512 };
 
+/* Translating a pattern to machine code costs about as much as this many searches without. */
+enum { SEARCHES_BEFORE_JIT = 128 };
+
 static void *allocate(size_t size, void *arena)
 {
     struct error ignored;
@@ -25,26 +28,37 @@ static bool start(struct matcher *matcher)
     return matcher->context || error_no_memory(matcher->error);
 }
 
-const pcre2_code *matcher_compile(struct matcher *matcher, const char *pattern, bool is_anchored)
+void matcher_destroy(const struct matcher *matcher)
 {
-    if (!matcher->context && !start(matcher))
+    for (const struct pattern *pattern = matcher->latest; pattern; pattern = pattern->earlier)
+        pcre2_code_free(pattern->code);
+}
+
+struct pattern *matcher_compile(struct matcher *matcher, const char *text, bool is_anchored)
+{
+    struct pattern *pattern = arena_new(matcher->arena, struct pattern, matcher->error);
+    if (!pattern || (!matcher->context && !start(matcher)))
         return NULL;
     int status;
     size_t offset;
-    const pcre2_code *code =
-        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, is_anchored ? PCRE2_ANCHORED : 0, &status,
-                      &offset, matcher->context);
-    return code ? code : error_null(matcher->error, ERROR_SYSTEM, "cannot compile the pattern %s", pattern);
+    pattern->code = pcre2_compile((PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED, is_anchored ? PCRE2_ANCHORED : 0,
+                                  &status, &offset, matcher->context);
+    if (!pattern->code)
+        return error_null(matcher->error, ERROR_SYSTEM, "cannot compile the pattern %s", text);
+    pattern->earlier = matcher->latest;
+    return matcher->latest = pattern;
 }
 
-bool matcher_search(struct matcher *matcher, const pcre2_code *pattern, const char *text, struct match *match)
+bool matcher_search(struct matcher *matcher, struct pattern *pattern, const char *text, struct match *match)
 {
     if (matcher->has_failed)
         return false;
+    if (++pattern->searches == SEARCHES_BEFORE_JIT)
+        pcre2_jit_compile(pattern->code, PCRE2_JIT_COMPLETE);
     size_t size = strlen(text);
     int groups = size > MOST_TEXT_BYTES
                      ? PCRE2_ERROR_MATCHLIMIT
-                     : pcre2_match(pattern, (PCRE2_SPTR)text, size, 0, 0, matcher->found, NULL);
+                     : pcre2_match(pattern->code, (PCRE2_SPTR)text, size, 0, 0, matcher->found, NULL);
     if (groups == PCRE2_ERROR_NOMATCH)
         return false;
     matcher->has_failed = groups <= 0;

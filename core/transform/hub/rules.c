@@ -19,8 +19,8 @@ static bool compile_way(struct matcher *matcher, struct rule *rule, enum directi
     if (!list_split(rule->row->ways[direction].patterns, ' ', &patterns, matcher->arena, matcher->error))
         return false;
     vector_each (pattern, &patterns) {
-        const pcre2_code *code = matcher_compile(matcher, *pattern, false);
-        if (!code || !vector_push(matcher->arena, &way->patterns, code, matcher->error))
+        struct pattern *compiled = matcher_compile(matcher, *pattern, false);
+        if (!compiled || !vector_push(matcher->arena, &way->patterns, compiled, matcher->error))
             return false;
     }
     return list_split(rule->row->ways[direction].replacements, ' ', &way->replacements, matcher->arena,

@@ -8,7 +8,7 @@ struct rule {
     const struct rule_row *row;
     const char *scopes[2]; /* it sees what follows the first of these that a name starts with */
     struct rule_way {
-        VECTOR(const pcre2_code *) patterns;
+        VECTOR(struct pattern *) patterns;
         text_list replacements;
     } ways[DIRECTION_COUNT];
     bool is_legacy; /* for files older than any class's own rules */

@@ -29,7 +29,7 @@ struct finder {
     tie_pair_list *pairs;
     const struct catalog *catalog;
     struct identity identity;
-    struct matcher matcher;
+    struct matcher *matcher;
     struct arena *arena;
     struct error *error;
     text_list live;     /* the names that the class has a place for, as it spells them */
@@ -68,7 +68,7 @@ static bool index_live_names(struct finder *finder)
         if (text_after((*tensor)->name, prefix) &&
             !vector_push(finder->arena, &names, text_after((*tensor)->name, prefix), finder->error))
             return false;
-    if (!rules_collect(&rules, &finder->identity.architecture, &finder->matcher) ||
+    if (!rules_collect(&rules, &finder->identity.architecture, finder->matcher) ||
         !identity_live_names(&finder->identity.architecture, &rules, &names, &live))
         return false;
     for (size_t i = 0; i < names.count; i++) {
@@ -124,19 +124,19 @@ static int compare_names(const void *name, const void *other)
 static bool list_matches(struct finder *finder, const struct part *part, const char *pattern,
                          text_list *names)
 {
-    const pcre2_code *code = matcher_compile(&finder->matcher, pattern, true);
-    if (!code)
+    struct pattern *compiled = matcher_compile(finder->matcher, pattern, true);
+    if (!compiled)
         return false;
     vector_each (name, &finder->live) {
         const char *inner = text_after(*name, part->path);
         struct match match;
-        if (inner && matcher_search(&finder->matcher, code, inner, &match) &&
+        if (inner && matcher_search(finder->matcher, compiled, inner, &match) &&
             !vector_push(finder->arena, names, *name, finder->error))
             return false;
     }
     if (names->count)
         qsort(names->items, names->count, sizeof *names->items, compare_names);
-    return !finder->matcher.has_failed;
+    return !finder->matcher->has_failed;
 }
 
 /* Whole modules are tied by pairing their sorted names, with the originals' repeated as needed. */
@@ -198,12 +198,11 @@ static bool keep_last_pairs(struct finder *finder)
 bool tie_pairs_find(tie_pair_list *pairs, const struct catalog *catalog, cJSON *config, struct arena *arena,
                     struct error *error)
 {
-    struct finder finder = { .pairs = pairs,
-                             .catalog = catalog,
-                             .matcher = { .arena = arena, .error = error },
-                             .arena = arena,
-                             .error = error };
-    if (!identity_find(&finder.identity, catalog, config, NULL, &finder.matcher))
+    CLEANUP(matcher_destroy) struct matcher matcher = { .arena = arena, .error = error };
+    struct finder finder = {
+        .pairs = pairs, .catalog = catalog, .matcher = &matcher, .arena = arena, .error = error
+    };
+    if (!identity_find(&finder.identity, catalog, config, NULL, &matcher))
         return false;
     const struct model_class *class = architecture_class(&finder.identity.architecture);
     if (!class || !class->holds || finder.identity.is_foreign)

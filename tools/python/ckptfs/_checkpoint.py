@@ -32,10 +32,8 @@ def _decode(text: bytes) -> str:
 
 
 def _describe(tensor: ckptfs_tensor) -> TensorInfo:
-    name, dtype, torch_dtype = map(_decode, (tensor.name, tensor.dtype, tensor.torch_dtype))
-    return TensorInfo(
-        name, dtype, torch_dtype, tuple(tensor.shape[: tensor.rank]), tensor.tied_to and _decode(tensor.tied_to)
-    )
+    shape, tied_to = tuple(tensor.shape[: tensor.rank]), tensor.tied_to and _decode(tensor.tied_to)
+    return TensorInfo(_decode(tensor.name), tensor.dtype.decode(), tensor.torch_dtype.decode(), shape, tied_to)
 
 
 class Checkpoint:
@@ -106,7 +104,7 @@ class Checkpoint:
         with self.handle() as handle:
             listed = call(library.ckptfs_list_tensors, handle, count)
             try:
-                return {tensor.name: tensor for tensor in map(_describe, listed[: count.value])}
+                return {tensor.name: tensor for tensor in (_describe(listed[index]) for index in range(count.value))}
             finally:
                 libc.free(listed)
 

@@ -8,7 +8,7 @@ from ._checkpoint import Checkpoint
 from ._conversions import Conversion
 from ._live_model import Share, Target, refusal
 from ._matching import Plan
-from ._memory import Read, Region, TorchMemory, fill_tensors
+from ._memory import Read, TorchMemory, fill_tensors
 
 
 def _store(target: Target, share: Share, values: torch.Tensor) -> None:
@@ -51,7 +51,7 @@ def _fill_converted(checkpoint: Checkpoint, target: Target, conversion: Conversi
     tensors = [checkpoint.tensors[each] for each in conversion.patterns]
     saved = {tensor.name: torch.empty(tensor.shape, dtype=dtype, device="cpu") for tensor in tensors}
     needed = [checkpoint.tensors[each] for each in _needed_names(checkpoint, conversion, target, name)]
-    fill_tensors(checkpoint, [Read(tensor, Region.whole(tensor.shape), saved[tensor.name]) for tensor in needed])
+    fill_tensors(checkpoint, [Read(tensor, None, saved[tensor.name]) for tensor in needed])
     whole = conversion.run(saved.values())[name]
     for share in target.shares:
         _store(target, share, share.region.take(whole))
@@ -65,7 +65,7 @@ def fill(plan: Plan) -> None:
             _fill_converted(plan.checkpoint, target, conversion, name)
     for module, name in plan.extra_states:
         tensor = plan.checkpoint.tensors[name]
-        module.set_extra_state(TorchMemory("cpu").read(plan.checkpoint, [(tensor, Region.whole(tensor.shape))])[0])
+        module.set_extra_state(TorchMemory("cpu").read(plan.checkpoint, [(tensor, None)])[0])
     for target in targets:  # autograd has not seen the library's writes
         if not target.tensor.is_inference():
             torch.autograd.graph.increment_version(target.tensor)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from ._checkpoint import Checkpoint, TensorInfo
 from ._errors import UsageError
@@ -44,15 +46,23 @@ class Region(NamedTuple):
 
 class Read(NamedTuple):
     tensor: TensorInfo
-    region: Region
+    region: Region | None  # None is the whole, and the cheapest to ask for
     out: Any  # of the region's shape
 
 
-def _request(read: Read, address: int, size: int, dtype: str) -> ckptfs_slice:
-    name, ranges = read.tensor.name.encode(errors="surrogateescape"), read.region.ranges
-    request = ckptfs_slice(name, address, size, dtype.encode(), read.region.is_flat, len(ranges))
-    for dimension, indices in enumerate(ranges):
-        request.ranges[dimension] = ckptfs_range(indices.start if indices else 0, len(indices), indices.step)
+Part = tuple[TensorInfo, Optional[Region]]
+
+
+def _shape_of(tensor: TensorInfo, region: Region | None) -> tuple[int, ...]:
+    return tensor.shape if region is None else region.shape
+
+
+def _request(tensor: TensorInfo, region: Region | None, address: int, size: int, dtype: str) -> ckptfs_slice:
+    request = ckptfs_slice(tensor.name.encode(errors="surrogateescape"), address, size, dtype.encode())
+    if region is not None:
+        request.is_flat, request.range_count = region.is_flat, len(region.ranges)
+        for dimension, indices in enumerate(region.ranges):
+            request.ranges[dimension] = ckptfs_range(indices.start if indices else 0, len(indices), indices.step)
     return request
 
 
@@ -90,45 +100,43 @@ def _place_of(checkpoint: Checkpoint, device: torch.device) -> int | None:
     return HOST if device.type == "cpu" else None
 
 
-def _fill_directly(checkpoint: Checkpoint, reads: list[Read], place: int) -> None:
-    import torch
+def _request_into(out: torch.Tensor, read: Read, dtype: str) -> ckptfs_slice:
+    return _request(read.tensor, read.region, out.data_ptr(), out.numel() * out.element_size(), dtype)
 
-    requests = [
-        _request(
-            read,
-            read.out.data_ptr(),
-            read.out.numel() * read.out.element_size(),
-            _readable_dtype(read.tensor, read.out.dtype)[1],
-        )
-        for read in reads
-    ]
+
+def _send(checkpoint: Checkpoint, requests: list[ckptfs_slice], place: int) -> None:
     if place != HOST:
+        import torch
+
         # torch hands out memory that work queued on this stream may still be using.
         torch.cuda.current_stream(place).synchronize()
     for batch in _in_batches(requests):
         checkpoint.read_slices(batch, place)
 
 
-def fill_tensors(checkpoint: Checkpoint, reads: Iterable[Read]) -> None:
+def fill_tensors(checkpoint: Checkpoint, reads: Sequence[Read]) -> None:
     """Where the library cannot write to a tensor, torch copies to it from a plain one."""
     import torch
 
-    places: dict[torch.device, int | None] = {}
-    direct: dict[int, list[Read]] = {}
+    # A model may have tens of thousands of tensors, but has few devices and types.
+    place_of = functools.cache(functools.partial(_place_of, checkpoint))
+    readable: dict[tuple[str, torch.dtype], tuple[torch.dtype, str]] = {}
+    direct: dict[int, list[ckptfs_slice]] = defaultdict(list)
     for read in reads:
         out = read.out
-        if out.device not in places:
-            places[out.device] = _place_of(checkpoint, out.device)
-        place, dtype = places[out.device], _readable_dtype(read.tensor, out.dtype)[0]
+        if (types := (read.tensor.dtype, out.dtype)) not in readable:
+            readable[types] = _readable_dtype(read.tensor, out.dtype)
+        place, (dtype, spelling) = place_of(out.device), readable[types]
         is_plain = type(out) is torch.Tensor and out.is_contiguous() and not out.is_conj() and not out.is_neg()
         if place is not None and is_plain and dtype == out.dtype:
-            direct.setdefault(place, []).append(read)
+            direct[place].append(_request_into(out, read, spelling))
         else:
-            staged = torch.empty(read.region.shape, dtype=dtype, device="cpu" if place is None else out.device)
-            _fill_directly(checkpoint, [read._replace(out=staged)], HOST if place is None else place)
+            shape = _shape_of(read.tensor, read.region)
+            staged = torch.empty(shape, dtype=dtype, device="cpu" if place is None else out.device)
+            _send(checkpoint, [_request_into(staged, read, spelling)], HOST if place is None else place)
             out.copy_(staged)
-    for place, group in direct.items():
-        _fill_directly(checkpoint, group, place)
+    for place, requests in direct.items():
+        _send(checkpoint, requests, place)
 
 
 class TorchMemory:
@@ -137,11 +145,11 @@ class TorchMemory:
 
         self.device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
 
-    def read(self, checkpoint: Checkpoint, parts: Iterable[tuple[TensorInfo, Region]]) -> list[Any]:
+    def read(self, checkpoint: Checkpoint, parts: Iterable[Part]) -> list[Any]:
         import torch
 
         reads = [
-            Read(tensor, region, torch.empty(region.shape, dtype=torch_dtype(tensor), device=self.device))
+            Read(tensor, region, torch.empty(_shape_of(tensor, region), dtype=torch_dtype(tensor), device=self.device))
             for tensor, region in parts
         ]
         fill_tensors(checkpoint, reads)
@@ -170,12 +178,13 @@ class NumpyMemory:
                 'Install ml_dtypes, or use framework="pt". For bfloat16, dtype="fp32" also works.',
             ) from None
 
-    def read(self, checkpoint: Checkpoint, parts: Iterable[tuple[TensorInfo, Region]]) -> list[Any]:
-        reads = [Read(tensor, region, self.numpy.empty(region.shape, self._dtype(tensor))) for tensor, region in parts]
-        requests = [_request(read, read.out.ctypes.data, read.out.nbytes, read.tensor.dtype) for read in reads]
-        for batch in _in_batches(requests):
-            checkpoint.read_slices(batch, HOST)
-        return [read.out for read in reads]
+    def read(self, checkpoint: Checkpoint, parts: Iterable[Part]) -> list[Any]:
+        arrays, requests = [], []
+        for tensor, region in parts:
+            arrays.append(out := self.numpy.empty(_shape_of(tensor, region), self._dtype(tensor)))
+            requests.append(_request(tensor, region, out.ctypes.data, out.nbytes, tensor.dtype))
+        _send(checkpoint, requests, HOST)
+        return arrays
 
     def flip(self, array: Any, dimensions: list[int]) -> Any:
         return self.numpy.flip(array, dimensions).copy()

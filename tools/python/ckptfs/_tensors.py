@@ -105,8 +105,8 @@ class TensorFile:
         """All of them, in the model's order. Tied names share a tensor, as in a state_dict."""
         tensors = self._checkpoint.tensors
         owners = {name: self._checkpoint.owner(name) for name in tensors}
-        parts = {owner: (tensors[owner], Region.whole(tensors[owner].shape)) for owner in owners.values()}
-        values = dict(zip(parts, self._memory.read(self._checkpoint, parts.values())))
+        wanted = dict.fromkeys(owners.values())
+        values = dict(zip(wanted, self._memory.read(self._checkpoint, ((tensors[name], None) for name in wanted))))
         return {name: values[owner] for name, owner in owners.items()}
 
 

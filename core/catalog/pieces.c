@@ -1,4 +1,4 @@
-#include "engine/pieces.h"
+#include "catalog/pieces.h"
 
 #include "base/search.h"
 

@@ -1,6 +1,6 @@
-#include "engine/sources.h"
+#include "catalog/sources.h"
 
-#include "engine/pieces.h"
+#include "catalog/pieces.h"
 
 static bool visit_box(const struct source_walk *walk, const struct array *view, struct shape box,
                       uint64_t offset)

@@ -18,5 +18,7 @@ struct prefetch {
 
 /* Does nothing while the sources seem to be cached. */
 void prefetch_add(struct prefetch *prefetch, const struct array *array, uint64_t first, uint64_t count);
+/* Returns false once the list is full. */
+bool prefetch_add_range(struct prefetch *prefetch, const struct file *file, uint64_t start, uint64_t end);
 /* Joins the pieces that lie side by side in a file, asks for them, and frees the list. For CLEANUP. */
 void prefetch_send(struct prefetch *prefetch);

@@ -1,19 +1,18 @@
-#include "engine/prefetch.h"
+#include "catalog/prefetch.h"
 
-#include "engine/sources.h"
+#include "catalog/sources.h"
 #include "io/advice.h"
 #include "io/decompress.h"
 
 #include <stdlib.h>
 
 enum {
-
     HEADER_BYTES = 4 << 10,         /* is more than comes before a storage in its archive */
     SMALL_ARCHIVE_BYTES = 32 << 10, /* comes whole, with its neighbours, sooner than its two ends do */
     MOST_RANGES = 1 << 16
 };
 
-static bool add_range(struct prefetch *prefetch, const struct file *file, uint64_t start, uint64_t end)
+bool prefetch_add_range(struct prefetch *prefetch, const struct file *file, uint64_t start, uint64_t end)
 {
     struct error ignored;
     return prefetch->ranges.count < MOST_RANGES &&
@@ -28,9 +27,9 @@ static bool add_stored(void *context, struct blob *blob, uint64_t offset, uint64
     uint64_t header_size = blob->header_size, start = blob->offset + header_size + offset;
     uint64_t unknown = blob->kind == BLOB_ZIP_MEMBER && !header_size ? ZIP_HEADER_BYTES : 0;
     (void)error;
-    return (!unknown || add_range(prefetch, blob->file, blob->offset, blob->offset + unknown)) &&
+    return (!unknown || prefetch_add_range(prefetch, blob->file, blob->offset, blob->offset + unknown)) &&
            (prefetch->wants_only_headers || blob->kind == BLOB_COMPRESSED ||
-            add_range(prefetch, blob->file, start, start + unknown + size));
+            prefetch_add_range(prefetch, blob->file, start, start + unknown + size));
 }
 
 /* Compression is taken to be even. */
@@ -46,9 +45,9 @@ static bool add_archived(void *context, const struct array *array, uint64_t firs
         from = size <= SMALL_ARCHIVE_BYTES ? 0 : size - HEADER_BYTES;
         to = size;
     }
-    return add_range(prefetch, archive->file, start, start + min_u64(HEADER_BYTES, size)) &&
-           add_range(prefetch, archive->file, start + min_u64(from, size),
-                     start + min_u64(to + HEADER_BYTES, size));
+    return prefetch_add_range(prefetch, archive->file, start, start + min_u64(HEADER_BYTES, size)) &&
+           prefetch_add_range(prefetch, archive->file, start + min_u64(from, size),
+                              start + min_u64(to + HEADER_BYTES, size));
 }
 
 void prefetch_add(struct prefetch *prefetch, const struct array *array, uint64_t first, uint64_t count)

@@ -85,6 +85,11 @@ const char *ckptfs_kernels(void);
 /* Replaces control characters and broken UTF-8, so that text from a checkpoint can go to a terminal. */
 void ckptfs_make_printable(char *text);
 
+/* Sets an option from the text that the command takes, such as "max-shard-size" and "5GB". It borrows
+ * `value`. `also` and the flags have no text, and are set directly. */
+bool ckptfs_set_option(struct ckptfs_options *options, const char *name, const char *value,
+                       struct ckptfs_error *error);
+
 /* Reads the metadata, and refuses a checkpoint that is incomplete or does not determine its weights. With
  * `wait_seconds`, it tries again while the checkpoint is absent or still being written. */
 struct ckptfs *ckptfs_open(const char *source, const struct ckptfs_options *options,

@@ -53,6 +53,11 @@ def test_shards_against_a_changed_copy(diff, saved):
         assert_statistics(entry, before[entry["name"]], after[entry["name"]])
 
 
+def test_the_optimizer_view_compares_every_moment(diff):
+    report = diff(SAMPLE / "checkpoint", SAMPLE / "checkpoint", "--view", "optimizer", status=0)
+    assert {entry["name"].rpartition(".")[2] for entry in report["tensors"]} == {"exp_avg", "exp_avg_sq"}
+
+
 @pytest.mark.parametrize(
     "dtype",
     ["float32", "bfloat16", "float16", "float64", "complex64", "int8", "uint8", "int16", "int32", "int64"]

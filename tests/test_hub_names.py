@@ -96,6 +96,14 @@ def test_names_that_are_the_hubs_already_stay(saved, checkpoint, export, tmp_pat
     assert_weights(export(checkpoint(load_file(answer))), answer)
 
 
+def test_rules_hold_once_they_run_as_machine_code(saved, export, tmp_path, answer):
+    """That takes a few hundred names."""
+    saved("MixtralForCausalLM", num_local_experts=100)
+    assert len(load_file(answer)) > 300
+    assert_weights(export(tmp_path / "checkpoint"), answer)
+    assert_weights(export(tmp_path / "checkpoint", "--base", tmp_path / "hub"), answer)
+
+
 def test_sub_config_decides_the_inner_models_rules(export, tmp_path, answer):
     config = tiny_models.build(transformers.LlavaForConditionalGeneration).config
     config.text_config = tiny_models.build(transformers.Qwen3MoeModel).config

@@ -6,13 +6,15 @@ import os
 import platform
 import shutil
 import subprocess
+import sys
 
 import peft
 import pytest
 import torch
 import transformers
+from python_support import ENVIRONMENT
 from safetensors.torch import load_file, save_file
-from support import AS_TRAINED, CASES, ROOT, contents, copy_folder, edit_json
+from support import AS_TRAINED, CASES, ROOT, contents, copy_folder, edit_json, output_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -169,6 +171,26 @@ def test_bytes_do_not_depend_on_threads_or_reads(tmp_path, mount, export, monkey
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         for offset in reversed(range(0, len(expected), 20011)):
             assert os.pread(file.fileno(), 20011, offset) == expected[offset : offset + 20011]
+
+
+def test_a_locale_with_decimal_commas_changes_nothing(tmp_path, export):
+    """The library runs in other people's programs, and Turkish also has its own lower case of I."""
+    run = Run(tmp_path, lora_alpha=7.5)
+    output_of("localedef", "--inputfile=tr_TR", "--charmap=ISO-8859-9", tmp_path / "commas")
+    script = """
+import locale, sys, ckptfs
+locale.setlocale(locale.LC_ALL, "commas")
+assert locale.localeconv()["decimal_point"] == ","
+adapter, out, zero = sys.argv[1:]
+ckptfs.export(adapter, out + "/saved")
+ckptfs.export(adapter, out + "/given", lora_alpha=7.5, max_shard_size="1.5GIB")
+ckptfs.export(zero, out + "/zero", param_groups=True)
+"""
+    zero = CASES / "zero2-w3-bf16-frozen-tied/checkpoint"
+    output_of(sys.executable, "-c", script, run.adapter, tmp_path, zero, env=ENVIRONMENT | {"LOCPATH": str(tmp_path)})
+    run.assert_loads_merged(tmp_path / "saved")
+    run.assert_loads_merged(tmp_path / "given")
+    assert contents(tmp_path / "zero") == contents(export(zero, "--param-groups"))
 
 
 def test_neon_gives_the_same_bytes(tmp_path):

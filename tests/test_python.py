@@ -293,8 +293,9 @@ def test_wrong_arguments():
 def test_each_of_the_commands_options_is_a_keyword(ckptfs):
     listed = dict(re.findall(r"^  --([a-z-]+) ?(.*)", ckptfs("cat", "--help").stdout.decode(), re.MULTILINE))
     assert {name.replace("-", "_") for name in listed} == _options.Options.__optional_keys__
-    for name, choices in _options.CHOICES.items():
-        assert listed[name].removesuffix("[:N]").split("|") == choices
+    for name in "dtype", "names", "view", "device":
+        choices = listed[name].removesuffix("[:N]").split("|")
+        assert [getattr(_options.to_struct({name: choice}), name) for choice in choices] == list(range(len(choices)))
 
 
 def test_export_and_mount_take_the_commands_options(export, sample, tmp_path):

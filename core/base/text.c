@@ -1,9 +1,11 @@
 #include "base/text.h"
 
 #include <ctype.h>
+#include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 bool text_equals(const char *text, const char *other)
 {
@@ -59,6 +61,30 @@ bool text_match_any(const char *text, const char *const *patterns)
         if (text_match(text, *patterns, NULL))
             return true;
     return false;
+}
+
+/* glibc and musl give the C locale without allocating. */
+static locale_t plain_locale(void)
+{
+    return newlocale(LC_ALL_MASK, "C", NULL);
+}
+
+double text_to_real(const char *text, char **end)
+{
+    return strtod_l(text, end, plain_locale());
+}
+
+int text_from_real(char *out, size_t size, int digits, double real)
+{
+    locale_t callers = uselocale(plain_locale());
+    int written = snprintf(out, size, "%.*g", digits, real);
+    uselocale(callers);
+    return written;
+}
+
+bool text_equals_caseless(const char *text, const char *other)
+{
+    return strcasecmp_l(text, other, plain_locale()) == 0;
 }
 
 /* Returns the length of the character at `bytes`, or 0 if it is malformed. */

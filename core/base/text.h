@@ -16,6 +16,12 @@ bool text_match(const char *text, const char *pattern, uint64_t *numbers);
 /* `patterns` ends with NULL. */
 bool text_match_any(const char *text, const char *const *patterns);
 
+/* strtod, and "%.*g" into `out`, whatever locale the program that calls the library has set. */
+double text_to_real(const char *text, char **end);
+int text_from_real(char *out, size_t size, int digits, double real);
+/* Whether two texts are equal but for the case of ASCII letters. */
+bool text_equals_caseless(const char *text, const char *other);
+
 bool text_is_utf8(const char *bytes, size_t size);
 /* Replaces control characters and broken UTF-8 with `?`, for text that goes to a terminal or a log. */
 void text_make_printable(char *text);

@@ -218,7 +218,7 @@ int64_t json_integer(const cJSON *number, int64_t otherwise)
 
 double json_real(const cJSON *number, double otherwise)
 {
-    return cJSON_IsRaw(number) ? strtod(number->valuestring, NULL) : otherwise;
+    return cJSON_IsRaw(number) ? text_to_real(number->valuestring, NULL) : otherwise;
 }
 
 uint64_t json_size(const cJSON *number, uint64_t otherwise)
@@ -283,8 +283,8 @@ cJSON *json_create_real(double real)
         return noting_fault(cJSON_CreateNull());
     char text[32];
     int size = 0;
-    for (int digits = 15; digits <= 17 && (!size || strtod(text, NULL) != real); digits++)
-        size = snprintf(text, sizeof text, "%.*g", digits, real);
+    for (int digits = 15; digits <= 17 && (!size || text_to_real(text, NULL) != real); digits++)
+        size = text_from_real(text, sizeof text, digits, real);
     if (!strpbrk(text, ".e"))
         snprintf(text + size, sizeof text - (size_t)size, ".0");
     return noting_fault(cJSON_CreateRaw(text));

@@ -57,7 +57,7 @@ static cJSON *create_scalar(const yaml_event_t *event)
         return cJSON_CreateNull();
     if (text_equals(text, "true") || text_equals(text, "false"))
         return cJSON_CreateBool(*text == 't');
-    (void)strtod(text, &end);
+    text_to_real(text, &end);
     return !*end && strchr("-0123456789", *text) ? cJSON_CreateRaw(text) : cJSON_CreateString(text);
 }
 

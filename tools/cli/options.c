@@ -2,180 +2,83 @@
 #include "options.h"
 
 #include <getopt.h>
-#include <math.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
-enum { MAX_THREADS = 256, FIRST_LONG_CODE = 256 };
-
-static bool set_flag(struct invocation *invocation, void *field, char *value)
-{
-    (void)invocation;
-    (void)value;
-    return *(bool *)field = true;
-}
-
-static bool set_text(struct invocation *invocation, void *field, char *value)
-{
-    (void)invocation;
-    *(char **)field = value;
-    return *value;
-}
-
-static bool choose(const char *value, const char *const *choices, unsigned *chosen)
-{
-    for (*chosen = 0; choices[*chosen]; ++*chosen)
-        if (strcmp(value, choices[*chosen]) == 0)
-            return true;
-    return false;
-}
-
-static bool set_dtype(struct invocation *invocation, void *field, char *value)
-{
-    (void)invocation;
-    return choose(value, (const char *const[]){ "auto", "master", "fp32", "bf16", "fp16", NULL }, field);
-}
-
-static bool set_names(struct invocation *invocation, void *field, char *value)
-{
-    (void)invocation;
-    return choose(value, (const char *const[]){ "hub", "trained", NULL }, field);
-}
-
-static bool set_view(struct invocation *invocation, void *field, char *value)
-{
-    (void)invocation;
-    return choose(value,
-                  (const char *const[]){ "model", "master", "optimizer", "resume/plain", "resume/fsdp",
-                                         "resume/deepspeed", "adapter", NULL },
-                  field);
-}
-
-static bool set_size(struct invocation *invocation, void *field, char *value)
-{
-    static const struct {
-        const char *name;
-        double bytes;
-    } units[] = { { "", 1 },         { "B", 1 },        { "KB", 1e3 },     { "MB", 1e6 },    { "GB", 1e9 },
-                  { "TB", 1e12 },    { "K", 1e3 },      { "M", 1e6 },      { "G", 1e9 },     { "T", 1e12 },
-                  { "KiB", 0x1p10 }, { "MiB", 0x1p20 }, { "GiB", 0x1p30 }, { "TiB", 0x1p40 } };
-    char *unit;
-    double number = strtod(value, &unit);
-    (void)invocation;
-    *(uint64_t *)field = CKPTFS_NEVER_SPLIT;
-    for (size_t i = 0; i < sizeof units / sizeof *units; i++)
-        if (strcasecmp(unit + strspn(unit, " "), units[i].name) == 0 && number * units[i].bytes >= 1 &&
-            number * units[i].bytes < 0x1p63)
-            return (*(uint64_t *)field = (uint64_t)(number * units[i].bytes)) > 0;
-    return strcmp(value, "none") == 0;
-}
-
-static bool set_threads(struct invocation *invocation, void *field, char *value)
-{
-    char *end;
-    long number = strtol(value, &end, 10);
-    (void)invocation;
-    *(unsigned *)field = (unsigned)number;
-    return !*end && number >= 1 && number <= MAX_THREADS;
-}
-
-static bool set_device(struct invocation *invocation, void *field, char *value)
-{
-    if (strncmp(value, "cuda:", 5) != 0) {
-        invocation->options.cuda_index = 0;
-        return choose(value, (const char *const[]){ "auto", "cpu", "cuda", NULL }, field);
-    }
-    size_t digits = strspn(value + 5, "0123456789");
-    invocation->options.device = CKPTFS_DEVICE_CUDA;
-    invocation->options.cuda_index = (unsigned)strtoul(value + 5, NULL, 10);
-    return digits >= 1 && digits <= 4 && !value[5 + digits];
-}
-
-static bool set_positive(struct invocation *invocation, void *field, char *value)
-{
-    char *end;
-    double number = *(double *)field = strtod(value, &end);
-    (void)invocation;
-    return !*end && number > 0 && isfinite(number);
-}
-
-static bool add_also(struct invocation *invocation, void *field, char *value)
-{
-    (void)field;
-    invocation->also[invocation->options.also_count++] = value;
-    return *value;
-}
-
-static bool set_mount_options(struct invocation *invocation, void *field, char *value);
+enum { FIRST_LONG_CODE = 256 };
 
 #define FIELD(name) offsetof(struct invocation, name)
 
 const struct setting settings[] = {
-    { "dtype", "auto|master|fp32|bf16|fp16", 0, READERS, set_dtype, FIELD(options.dtype),
+    { "dtype", "auto|master|fp32|bf16|fp16", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "auto is what the trainer would have saved; master, the highest precision" },
-    { "names", "hub|trained", 0, READERS, set_names, FIELD(options.names),
+    { "names", "hub|trained", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "as save_pretrained writes them, or as in the model's state_dict" },
     { "view", "model|master|optimizer|resume/plain|resume/fsdp|resume/deepspeed|adapter", 0, READERS,
-      set_view, FIELD(options.view), "put a folder of .ckptfs/ at the top" },
-    { "base", "PATH|NAME", 0, READERS, set_text, FIELD(options.base),
+      TAKES_LIBRARY_VALUE, 0, "put a folder of .ckptfs/ at the top" },
+    { "base", "PATH|NAME", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "the model that training started from, for what the checkpoint lacks" },
-    { "config", "PATH", 0, READERS, set_text, FIELD(options.config), "use this config.json" },
-    { "tokenizer", "PATH", 0, READERS, set_text, FIELD(options.tokenizer),
-      "use the tokenizer in this folder" },
-    { "adapter-config", "PATH", 0, READERS, set_text, FIELD(options.adapter_config),
+    { "config", "PATH", 0, READERS, TAKES_LIBRARY_VALUE, 0, "use this config.json" },
+    { "tokenizer", "PATH", 0, READERS, TAKES_LIBRARY_VALUE, 0, "use the tokenizer in this folder" },
+    { "adapter-config", "PATH", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "the LoRA adapter's settings, where the trainer did not save them" },
-    { "lora-alpha", "N", 0, READERS, set_positive, FIELD(options.lora_alpha),
+    { "lora-alpha", "N", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "the same for a plain LoRA, which needs only its alpha" },
-    { "strip-prefix", "TEXT", 0, READERS, set_text, FIELD(options.strip_prefix),
+    { "strip-prefix", "TEXT", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "remove a wrapper of your own from the front of the names" },
-    { "tag", "NAME", 0, READERS, set_text, FIELD(options.tag),
+    { "tag", "NAME", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "a DeepSpeed tag, a Megatron iteration, or a run's latest, best or checkpoint-N" },
-    { "key", "PATH", 0, READERS, set_text, FIELD(options.key),
+    { "key", "PATH", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "the model to take from a checkpoint that holds several" },
-    { "also", "DIR", 0, READERS, add_also, 0,
+    { "also", "DIR", 0, READERS, TAKES_FOLDER, 0,
       "another folder with more ranks of the same checkpoint; may be repeated" },
-    { "max-shard-size", "SIZE|none", 0, READERS, set_size, FIELD(options.max_shard_bytes),
-      "where files split (50GB)" },
-    { "average", "last:N|NAME,...", 0, READERS, set_text, FIELD(options.average),
+    { "max-shard-size", "SIZE|none", 0, READERS, TAKES_LIBRARY_VALUE, 0, "where files split (50GB)" },
+    { "average", "last:N|NAME,...", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "the mean of several checkpoints of a run" },
-    { "wait", "SECONDS", 0, READERS, set_positive, FIELD(options.wait_seconds),
+    { "wait", "SECONDS", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "wait this long for a checkpoint that is still being written" },
-    { "plain", NULL, 0, READERS, set_flag, FIELD(options.hides_param_groups), "hide param_groups/" },
-    { "threads", "N", 0, READERS, set_threads, FIELD(options.threads),
+    { "plain", NULL, 0, READERS, TAKES_NOTHING, FIELD(options.hides_param_groups), "hide param_groups/" },
+    { "threads", "N", 0, READERS, TAKES_LIBRARY_VALUE, 0,
       "how many threads rebuild bytes (one per processor, up to 16)" },
-    { "device", "auto|cpu|cuda[:N]", 0, READERS, set_device, FIELD(options.device),
-      "where bytes are rebuilt" },
-    { "gpu-memory", "SIZE", 0, READERS, set_size, FIELD(options.gpu_memory_bytes),
-      "the most GPU memory to work in (512MiB)" },
-    { "foreground", NULL, 'f', MOUNT, set_flag, FIELD(is_foreground),
+    { "device", "auto|cpu|cuda[:N]", 0, READERS, TAKES_LIBRARY_VALUE, 0, "where bytes are rebuilt" },
+    { "gpu-memory", "SIZE", 0, READERS, TAKES_LIBRARY_VALUE, 0, "the most GPU memory to work in (512MiB)" },
+    { "foreground", NULL, 'f', MOUNT, TAKES_NOTHING, FIELD(is_foreground),
       "stay in the foreground, and log to standard error" },
-    { "options", "OPTION,...", 'o', MOUNT, set_mount_options, 0,
+    { "options", "OPTION,...", 'o', MOUNT, TAKES_LIST, 0,
       "FUSE's options and those above, as in -o allow_other,dtype=bf16" },
-    { "param-groups", NULL, 0, EXPORT, set_flag, FIELD(wants_param_groups), "also write param_groups/" },
-    { "distributed", NULL, 0, EXPORT, set_flag, FIELD(is_distributed),
+    { "param-groups", NULL, 0, EXPORT, TAKES_NOTHING, FIELD(wants_param_groups), "also write param_groups/" },
+    { "distributed", NULL, 0, EXPORT, TAKES_NOTHING, FIELD(is_distributed),
       "write one share, as a task of srun, mpirun or torchrun" },
-    { "json", NULL, 0, INFO | VERIFY | DIFF, set_flag, FIELD(wants_json), "print JSON" },
-    { "tensors", NULL, 0, INFO | DIFF, set_flag, FIELD(wants_tensors), "list every tensor" },
-    { "help", NULL, 'h', ALL, set_flag, FIELD(wants_help), "show this help" },
-    { "version", NULL, 'V', ALL, set_flag, FIELD(wants_version),
+    { "json", NULL, 0, INFO | VERIFY | DIFF, TAKES_NOTHING, FIELD(wants_json), "print JSON" },
+    { "tensors", NULL, 0, INFO | DIFF, TAKES_NOTHING, FIELD(wants_tensors), "list every tensor" },
+    { "help", NULL, 'h', ALL, TAKES_NOTHING, FIELD(wants_help), "show this help" },
+    { "version", NULL, 'V', ALL, TAKES_NOTHING, FIELD(wants_version),
       "show the version, and the instruction set in use" },
     { 0 },
 };
 
 enum { SETTING_COUNT = sizeof settings / sizeof *settings - 1 };
 
+static bool apply_mount_options(struct invocation *invocation, char *list);
+
 static bool apply(struct invocation *invocation, const struct setting *setting, char *value)
 {
-    if ((value != NULL) == (setting->value != NULL) &&
-        setting->apply(invocation, (char *)invocation + setting->field, value))
+    struct ckptfs_error ignored; /* the table says what is taken */
+    if (setting->kind == TAKES_NOTHING && !value)
+        return *(bool *)((char *)invocation + setting->flag) = true;
+    if (setting->kind == TAKES_LIST)
+        return apply_mount_options(invocation, value);
+    if (setting->kind == TAKES_FOLDER && value && *value) {
+        invocation->also[invocation->options.also_count++] = value;
         return true;
-    if (setting->apply != set_mount_options)
-        report(CKPTFS_USAGE, "--%s takes %s, not '%s'", setting->name,
-               setting->value ? setting->value : "no value", value ? value : "");
-    return false;
+    }
+    if (setting->kind == TAKES_LIBRARY_VALUE && value &&
+        ckptfs_set_option(&invocation->options, setting->name, value, &ignored))
+        return true;
+    return !report(CKPTFS_USAGE, "--%s takes %s, not '%s'", setting->name,
+                   setting->value ? setting->value : "no value", value ? value : "");
 }
 
 /* Cuts off the next item at a comma that no backslash escapes. */
@@ -201,11 +104,10 @@ static const struct setting *find_mount_setting(const char *item, size_t size)
     return NULL;
 }
 
-static bool set_mount_options(struct invocation *invocation, void *field, char *value)
+static bool apply_mount_options(struct invocation *invocation, char *list)
 {
-    (void)field;
-    while (value) {
-        char *item = take_item(&value), *equals = strchr(item, '=');
+    while (list) {
+        char *item = take_item(&list), *equals = strchr(item, '=');
         const struct setting *setting = find_mount_setting(item, strcspn(item, "="));
         if (setting && !apply(invocation, setting, equals ? equals + 1 : NULL))
             return false;
@@ -218,9 +120,8 @@ static bool set_mount_options(struct invocation *invocation, void *field, char *
 static bool read_options(struct invocation *invocation, int count, char **arguments, bool *is_given)
 {
     struct option options[SETTING_COUNT + 1] = { 0 };
-    char letters[2 * SETTING_COUNT + 3] = "-:",
-                                     *letter =
-                                         letters + 2; /* operands come in order, and we report mistakes */
+    /* Operands come in order, and we report mistakes. */
+    char letters[2 * SETTING_COUNT + 3] = "-:", *letter = letters + 2;
     for (int i = 0; i < SETTING_COUNT; i++) {
         options[i] = (struct option){ settings[i].name, settings[i].value ? required_argument : no_argument,
                                       NULL, settings[i].letter ? settings[i].letter : FIRST_LONG_CODE + i };

@@ -9,8 +9,8 @@ struct setting {
     const char *name, *value; /* `value` is NULL for a flag */
     char letter;
     unsigned commands;
-    bool (*apply)(struct invocation *invocation, void *field, char *value);
-    size_t field;
+    enum { TAKES_NOTHING, TAKES_LIBRARY_VALUE, TAKES_FOLDER, TAKES_LIST } kind;
+    size_t flag; /* its place in the invocation, if it takes nothing */
     const char *help;
 };
 

@@ -15,7 +15,6 @@ PROGRAM = FOLDER / "ckptfs"
 
 MAX_DIMENSIONS = 8
 HOST = -1
-NEVER_SPLIT = 2**64 - 1
 
 
 class ckptfs_error(ctypes.Structure):
@@ -23,6 +22,7 @@ class ckptfs_error(ctypes.Structure):
 
 
 class ckptfs_options(ctypes.Structure):
+    texts: list[bytes]  # those that the library has put in its fields
     _fields_ = [
         ("dtype", c_uint),
         ("names", c_uint),
@@ -86,6 +86,7 @@ _ERROR, _OPTIONS = POINTER(ckptfs_error), POINTER(ckptfs_options)
 # The result, then the arguments.
 _SIGNATURES: dict[str, list[Any]] = {
     "ckptfs_version": [c_char_p],
+    "ckptfs_set_option": [c_bool, _OPTIONS, c_char_p, c_char_p, _ERROR],
     "ckptfs_open": [c_void_p, c_char_p, _OPTIONS, _ERROR],
     "ckptfs_close": [None, c_void_p],
     "ckptfs_describe": [c_void_p, c_void_p, c_bool, _ERROR],

@@ -44,7 +44,7 @@ def _run_mount(source: StrPath, folder: str, words: list[str]) -> None:
 @contextmanager
 def mount(source: StrPath, *, fuse_options: Sequence[str] = (), **options: Unpack[Options]) -> Iterator[Path]:
     """Gives a temporary folder that shows the model. What was opened or loaded from it stays usable afterwards."""
-    words = [f"--{name.replace('_', '-')}{'' if name == 'plain' else '='}{word}" for name, word in spell_out(options)]
+    words = [f"--{name}{'' if name == 'plain' else '='}{word}" for name, word in spell_out(options)]
     words += [f"--options={option}" for option in ([fuse_options] if isinstance(fuse_options, str) else fuse_options)]
     folder = tempfile.mkdtemp(prefix="ckptfs-")
     janitor = subprocess.Popen(

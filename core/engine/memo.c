@@ -39,16 +39,23 @@ static void drop(struct block **link)
     free(block);
 }
 
-static void make_room(size_t kept_bytes)
+/* Gives back one of the evicted blocks, if it has `count` floats. Freed, it would stay in the heap of the
+ * thread that made it. */
+static struct block *make_room(size_t kept_bytes, size_t count)
 {
+    struct block *spare = NULL;
     for (struct block **link = &store.newest, *block; (block = *link);) {
         if (block->users || kept_bytes + block->charge_bytes <= BUDGET_BYTES) {
             kept_bytes += block->charge_bytes;
             link = &block->older;
+        } else if (!spare && block->count == count) {
+            *link = block->older;
+            spare = block;
         } else {
             drop(link);
         }
     }
+    return spare;
 }
 
 /* Fresh memory costs a page fault for every page, which a retired block has already paid. */
@@ -67,10 +74,8 @@ static struct block *new_block(const struct memo_key *key, size_t count)
     size_t bytes = (sizeof(struct block) + count * sizeof(float) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
     size_t charge_bytes = bytes > LEAST_CHARGE_BYTES ? bytes : LEAST_CHARGE_BYTES;
     struct block *block = take_retired(count);
-    if (!block) {
-        make_room(charge_bytes);
+    if (!block && !(block = make_room(charge_bytes, count)))
         block = aligned_alloc(ALIGNMENT, bytes);
-    }
     if (block)
         *block = (struct block){ .key = *key, .count = count, .charge_bytes = charge_bytes };
     return block;

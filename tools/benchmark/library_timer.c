@@ -1,8 +1,9 @@
 /* Prints the seconds that the C library takes to open a checkpoint and read tensors into new memory.
  *
- *     library-timer SOURCE BASE PART
+ *     library-timer SOURCE BASE [PART]
  *
- * Reads the tensors whose names contain PART. BASE is the option --base, or empty. */
+ * Reads the tensors whose names contain PART, or with no PART only opens it. BASE is the option --base, or
+ * empty. */
 
 #include "timing.h"
 
@@ -14,8 +15,8 @@
 
 int main(int argc, char **argv)
 {
-    if (argc != 4)
-        errx(2, "usage: library-timer SOURCE BASE PART");
+    if (argc != 3 && argc != 4)
+        errx(2, "usage: library-timer SOURCE BASE [PART]");
     double start = now_seconds();
     struct ckptfs_error error;
     struct ckptfs_options options = { .base = *argv[2] ? argv[2] : NULL,
@@ -26,6 +27,8 @@ int main(int argc, char **argv)
     struct ckptfs_tensor *tensors = checkpoint ? ckptfs_list_tensors(checkpoint, &count, &error) : NULL;
     if (!tensors)
         errx(1, "%s", error.message);
+    if (argc == 3)
+        exit(0);
     struct ckptfs_slice *slices = calloc(count, sizeof *slices);
     for (size_t i = 0; slices && i < count; i++) {
         size_t size = tensors[i].element_bytes;

@@ -155,9 +155,11 @@ def measure_bytes_read(subject: Subject) -> Iterator[Line]:
         with far.mounted():
             pass
 
-    opening, layer = count(only_mount), subject.row.layer
+    # A mount opens more than the others do, for the sake of its other views.
+    opening, layer = count(lambda far: run(far.library_command()[:-1])), subject.row.layer
     for label, timer in WHOLE_READS.items():
-        yield excess_line(f"bytes read, {label}", count(timer) - opening, subject.needed_bytes(), READ_EXCESS)
+        served = count(timer) - (count(only_mount) if timer is time_mounted_read else opening)
+        yield excess_line(f"bytes read, {label}", served, subject.needed_bytes(), READ_EXCESS)
     if subject.row.source_width:
         served = count(lambda far: time_library(far, layer)) - opening
         yield excess_line("bytes read, one layer by the C library", served, subject.needed_bytes(layer), READ_EXCESS)

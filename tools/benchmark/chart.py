@@ -1,6 +1,7 @@
 """Draw the README's chart from the benchmark's table: each export, beside the converter's whole command.
 
-tools/bench --only export zero3 fsdp2 | python3 tools/benchmark/chart.py > man/benchmark.svg
+tools/bench --only export zero3 fsdp2 zero2 dcp-fsdp-tp moe-small verl lora-16 |
+    python3 tools/benchmark/chart.py > man/benchmark.svg
 """
 
 import sys

@@ -7,8 +7,8 @@ add_link_options(LINKER:--gc-sections)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS ${core}/engine/*.c ${core}/gpu/*.c)
 list(REMOVE_ITEM engine_sources ${core}/gpu/no_cuda.c)
-foreach(name base/arena base/dtype base/error base/parallel base/shape base/text catalog/array check/change
-        check/elements)
+foreach(name base/arena base/dtype base/error base/parallel base/shape base/text catalog/array catalog/pieces
+        catalog/prefetch catalog/sources check/change check/elements)
     list(APPEND engine_sources ${core}/${name}.c)
 endforeach()
 add_library(gpu-engine OBJECT ${engine_sources})

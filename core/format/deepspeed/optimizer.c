@@ -118,6 +118,8 @@ static bool read_parts(struct slice *slice, size_t rank, const struct value *sta
     array_list *parts = &slice->optimizer.parts[flat];
     struct error *error = slice->loader->error;
     size_t chunks = value_is_list(masters) ? value_length(masters) : 1, ranks = slice->optimizer.ranks;
+    if (!chunks || (slice->is_stage3 && value_is_list(masters)))
+        return error_set(error, ERROR_CORRUPT, "is a list where a tensor should be");
     if (rank == 0) {
         if (!format_check_pieces(chunks * ranks * slice->optimizer.flat_count, error))
             return false;
